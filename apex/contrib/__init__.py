@@ -1,0 +1,1 @@
+"""Layers that Apex keeps outside its core."""

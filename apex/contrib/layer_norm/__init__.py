@@ -1,0 +1,3 @@
+from .layer_norm import FastLayerNorm
+
+__all__ = ["FastLayerNorm"]
