@@ -35,7 +35,9 @@ def _cast_if_autocast_enabled(*args: Any) -> tuple[Any, ...]:
     if not torch._C._is_any_autocast_enabled():
         return args
     return tuple(
-        arg.to(torch.get_autocast_dtype(arg.device.type)) if isinstance(arg, Tensor) and autocasts(arg) else arg
+        arg.to(torch.get_autocast_dtype(arg.device.type))
+        if isinstance(arg, Tensor) and autocasts(arg)
+        else arg
         for arg in args
     )
 

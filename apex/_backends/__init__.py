@@ -14,8 +14,8 @@ import torch
 
 from apex._backends import portable
 
-_NAME_BY_DEVICE_TYPE = {"cpu": "cpu"}
-_FORCEABLE = ("portable",)
+_NAME_BY_DEVICE_TYPE = {"cpu": "cpu", "cuda": "triton", "npu": "ascend"}
+_FORCEABLE = ("portable", "triton")
 
 
 def load(name: str) -> ModuleType:

@@ -30,7 +30,12 @@ def _fake(input: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> tup
 
 
 def _save(
-    ctx: Any, outputs: tuple[Tensor, Tensor | None], input: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool
+    ctx: Any,
+    outputs: tuple[Tensor, Tensor | None],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gelu: bool,
 ) -> None:
     # A frozen weight needs no activation kept; a stand-in without storage tells backward the shape.
     kept = input if gelu or weight.requires_grad else input.new_zeros(()).expand(input.shape)
@@ -38,7 +43,12 @@ def _save(
 
 
 def gradients(
-    grad: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None, pre_gelu: Tensor | None, wanted: Sequence[bool]
+    grad: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    pre_gelu: Tensor | None,
+    wanted: Sequence[bool],
 ) -> Gradients:
     if pre_gelu is not None and torch.is_grad_enabled():  # a second derivative must see where it came from
         pre_gelu = dense(input, weight, bias, False)

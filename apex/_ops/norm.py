@@ -183,7 +183,9 @@ class _NormKeepingOutput(torch.autograd.Function):
         )
         if grad_stats is not None:  # d rstd / d input = -rstd² · normalized / width; the mean went unused
             normalized = portable.undo_affine(output.to(stats.dtype), weight, bias)
-            per_row = (grad_stats[0] * stats[0] ** 2 / math.prod(shape)).view(portable.row_shape(output, shape))
+            per_row = (grad_stats[0] * stats[0] ** 2 / math.prod(shape)).view(
+                portable.row_shape(output, shape)
+            )
             grad_input = grad_input - (per_row * normalized).to(dtype)
         return grad_input, grad_weight, grad_bias, None, None, None, None
 

@@ -65,7 +65,13 @@ def _fake(
 
 
 def _save(
-    ctx: Any, output: Tensor, t: Tensor, table: Tensor, sin: Tensor | None, cu_seqlens: Tensor | None, *options: bool
+    ctx: Any,
+    output: Tensor,
+    t: Tensor,
+    table: Tensor,
+    sin: Tensor | None,
+    cu_seqlens: Tensor | None,
+    *options: bool,
 ) -> None:
     learned = table.requires_grad or (sin is not None and sin.requires_grad)
     ctx.save_for_backward(t if learned else None, table, sin, cu_seqlens)
@@ -96,7 +102,14 @@ rope = DifferentiableOp(
 
 
 def _check_2d(
-    t: Tensor, cos_h: Tensor, sin_h: Tensor, cos_w: Tensor, sin_w: Tensor, height: int, width: int, adjoint: bool
+    t: Tensor,
+    cos_h: Tensor,
+    sin_h: Tensor,
+    cos_w: Tensor,
+    sin_w: Tensor,
+    height: int,
+    width: int,
+    adjoint: bool,
 ) -> None:
     check_float("t", t.dtype)
     if height < 0 or width < 0:
@@ -104,7 +117,12 @@ def _check_2d(
     if t.dim() != 4 or t.shape[1] != height * width or t.shape[3] % 4:
         raise shape_error("t", t, f"be [batch, {height} * {width}, heads, a multiple of 4]")
     half = t.shape[3] // 2
-    tables = ("cos_h", cos_h, height), ("sin_h", sin_h, height), ("cos_w", cos_w, width), ("sin_w", sin_w, width)
+    tables = (
+        ("cos_h", cos_h, height),
+        ("sin_h", sin_h, height),
+        ("cos_w", cos_w, width),
+        ("sin_w", sin_w, width),
+    )
     for name, table, positions in tables:
         check_float(name, table.dtype)
         shape = table.shape

@@ -46,7 +46,9 @@ class FusedDenseGeluDenseFunc(ApexFunction):
         if torch.is_grad_enabled():  # a second derivative must see where it came from
             hidden = dense(input, weight1, bias1, True)
         needs = ctx.needs_input_grad
-        grad_hidden, *second = gradients(grad_output, hidden, weight2, bias2, None, (True, needs[3], needs[4]))
+        grad_hidden, *second = gradients(
+            grad_output, hidden, weight2, bias2, None, (True, needs[3], needs[4])
+        )
         assert grad_hidden is not None
         return *gradients(grad_hidden, input, weight1, bias1, pre_gelu, needs[:3]), *second
 
@@ -108,7 +110,9 @@ class FusedDense(nn.Module):
         return fused_dense_function(input, self.weight, self.bias)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        )
 
 
 class FusedDenseGeluDense(nn.Module):

@@ -121,7 +121,9 @@ class FusedLayerNormAffineFunction(_NormFunction):
         eps: float,
         memory_efficient: bool = False,
     ) -> Tensor:
-        return apply_norm(ctx, input, weight, bias, normalized_shape, eps, False, input.dtype, memory_efficient)
+        return apply_norm(
+            ctx, input, weight, bias, normalized_shape, eps, False, input.dtype, memory_efficient
+        )
 
 
 class FusedLayerNormAffineMixedDtypesFunction(FusedLayerNormAffineFunction):
@@ -185,7 +187,9 @@ class _FusedNorm(nn.Module):
         self.elementwise_affine = elementwise_affine
         self.memory_efficient = memory_efficient
         for name in self._parameter_names:
-            data = torch.empty(self.normalized_shape, device=device, dtype=dtype) if elementwise_affine else None
+            data = (
+                torch.empty(self.normalized_shape, device=device, dtype=dtype) if elementwise_affine else None
+            )
             self.register_parameter(name, None if data is None else nn.Parameter(data))
         self.reset_parameters()
 
@@ -220,7 +224,9 @@ class FusedRMSNorm(_FusedNorm):
     weight: Tensor
 
     def forward(self, input: Tensor) -> Tensor:
-        return fused_rms_norm_affine(input, self.weight, self.normalized_shape, self.eps, self.memory_efficient)
+        return fused_rms_norm_affine(
+            input, self.weight, self.normalized_shape, self.eps, self.memory_efficient
+        )
 
 
 class _MixedFusedNorm(_FusedNorm):
@@ -236,8 +242,12 @@ class _MixedFusedNorm(_FusedNorm):
     ) -> None:
         if "elementwise_affine" in kwargs:
             if not kwargs["elementwise_affine"]:
-                raise RuntimeError(f"{type(self).__name__} needs a weight: elementwise_affine cannot be False")
-            warnings.warn(f"{type(self).__name__} is always affine and ignores elementwise_affine", stacklevel=2)
+                raise RuntimeError(
+                    f"{type(self).__name__} needs a weight: elementwise_affine cannot be False"
+                )
+            warnings.warn(
+                f"{type(self).__name__} is always affine and ignores elementwise_affine", stacklevel=2
+            )
         super().__init__(normalized_shape, eps, True, memory_efficient, device=device, dtype=dtype)
 
 

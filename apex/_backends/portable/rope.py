@@ -84,7 +84,14 @@ def _image_halves(t: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
 
 
 def rope_2d(
-    t: Tensor, cos_h: Tensor, sin_h: Tensor, cos_w: Tensor, sin_w: Tensor, height: int, width: int, adjoint: bool
+    t: Tensor,
+    cos_h: Tensor,
+    sin_h: Tensor,
+    cos_w: Tensor,
+    sin_w: Tensor,
+    height: int,
+    width: int,
+    adjoint: bool,
 ) -> Tensor:
     by_row, by_column = _image_halves(t.to(math_dtype(t, cos_h, sin_h, cos_w, sin_w)), height, width)
     by_row = _rotate(by_row, cos_h[:, :height, None], sin_h[:, :height, None], adjoint)
@@ -97,7 +104,10 @@ def rope_2d_table_gradients(
 ) -> list[Tensor]:
     dtype = math_dtype(t, *tables)
     grads, halves = _image_halves(grad, height, width), _image_halves(t, height, width)
-    products = *_products(grads[0], halves[0], (0, 2, 3), dtype), *_products(grads[1], halves[1], (0, 1, 3), dtype)
+    products = (
+        *_products(grads[0], halves[0], (0, 2, 3), dtype),
+        *_products(grads[1], halves[1], (0, 1, 3), dtype),
+    )
     return [
         _pad_rows(product, table.shape[1]).reshape(table.shape).to(table.dtype)
         for product, table in zip(products, tables, strict=True)

@@ -60,7 +60,9 @@ class FusedRoPEFunc(_RoPEFunction):
 
 class FusedRoPECachedFunc(_RoPEFunction):
     @staticmethod
-    def forward(ctx: Any, t: Tensor, cos_: Tensor, sin_: Tensor, transpose_output_memory: bool = False) -> Tensor:
+    def forward(
+        ctx: Any, t: Tensor, cos_: Tensor, sin_: Tensor, transpose_output_memory: bool = False
+    ) -> Tensor:
         return rope.forward(ctx, t, cos_, sin_, None, transpose_output_memory, False)
 
 
@@ -78,7 +80,14 @@ class FusedRoPETHDFunc(ApexFunction):
 class FusedRoPE2DFunc(ApexFunction):
     @staticmethod
     def forward(
-        ctx: Any, t: Tensor, img_h: int, img_w: int, cos_h: Tensor, sin_h: Tensor, cos_w: Tensor, sin_w: Tensor
+        ctx: Any,
+        t: Tensor,
+        img_h: int,
+        img_w: int,
+        cos_h: Tensor,
+        sin_h: Tensor,
+        cos_w: Tensor,
+        sin_w: Tensor,
     ) -> Tensor:
         return rope_2d.forward(ctx, t, cos_h, sin_h, cos_w, sin_w, img_h, img_w, False)
 
