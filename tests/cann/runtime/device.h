@@ -1,0 +1,22 @@
+// Devices whose memory is host memory and whose streams run each task at once.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace cann {
+
+// All ones: NaN in every floating type, -1 in the signed integers.
+constexpr int kPoison = 0xFF;
+// What the runtime returns after a kernel has touched memory that is not its own.
+constexpr int kKernelFault = 507035;
+
+// -1 until the thread sets one.
+int current_device();
+bool deterministic();
+// Throws unless the stream belongs to the calling thread's device.
+void check_stream(const void* stream);
+// Throws unless the bytes lie within one allocation of the calling thread's device.
+void check_device_memory(const std::string& what, const void* start, int64_t bytes);
+
+}  // namespace cann
