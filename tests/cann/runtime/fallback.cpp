@@ -91,6 +91,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::string name = short_name(op);
   const auto given = torch::jit::pop(*stack, schema.arguments().size());
   const c10::Device device = device_of_call(given);
+  const c10::DeviceGuard guard(device);
 
   struct Written {
     at::Tensor tensor, host;
