@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionMeta
 from torch.compiler import is_dynamo_compiling
 
 from apex._ops.op import Op, is_plain, needs_grad
@@ -81,16 +82,28 @@ class DifferentiableOp(Op):
         return self._apply_dispatched(*args)
 
 
-class ApexFunction(torch.autograd.Function):
+class _OwnFunctionMeta(FunctionMeta):
+    """Makes torch.compile call `apply`, which it bypasses for a class whose type is exactly FunctionMeta.
+
+    Bypassed, a Function has no gradient after a strict export, and no rule for torch.func.
+    """
+
+    def __init__(cls, *args: Any) -> None:
+        super().__init__(*args)
+        if not cls.__module__.startswith("apex."):
+            cls.__class__ = FunctionMeta  # a user's subclass is an ordinary Function again
+
+
+class ApexFunction(torch.autograd.Function, metaclass=_OwnFunctionMeta):
     """A Function class of Apex's interface.
 
-    `apply` takes the same route as the layers, by calling `forward` with no context. A real context
-    comes from torch.compile, which traces `forward` and `backward` itself, and in a user's subclass.
+    `apply` takes the same route as the layers, by calling `forward` with no context. Only a user's
+    subclass, which may have its own backward, gets a real one.
     """
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
-        if cls.__module__.startswith("apex."):
+        if type(cls) is _OwnFunctionMeta:
             return cls.forward(None, *args)
         return super().apply(*args)
 

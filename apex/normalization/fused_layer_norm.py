@@ -7,7 +7,7 @@ when the next layer keeps that output too.
 import numbers
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -206,8 +206,9 @@ class FusedLayerNorm(_FusedNorm):
     """`torch.nn.LayerNorm` in one pass over memory. The output has the input's dtype."""
 
     _parameter_names = ("weight", "bias")
-    weight: Tensor
-    bias: Tensor
+    if TYPE_CHECKING:  # TorchScript would refuse the None of a layer without parameters
+        weight: Tensor
+        bias: Tensor
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
