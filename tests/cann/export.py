@@ -12,6 +12,13 @@ INCLUDE = Path("toolkit/include")
 CUSTOM_INCLUDE = Path("toolkit/opp/vendors/emulated/op_api/include")
 # The custom library also exports this built-in operator, so that a test can see which library wins.
 SHADOWED = "Tanh"
+# Operators that the vendor declares in a header that is not named after them.
+HEADERS = {
+    **{f"{name}s": name.lower() for name in ["Add", "Sub", "Mul", "Div"]},
+    **dict.fromkeys(["ClampMin", "ClampMax"], "clamp"),
+    **{"FastLayerNorm": "layer_norm", "BatchMatMul": "batch_matmul", "One": "ones"},
+    **{"IsFinite": "isfinite", "SearchSorted": "searchsorted"},
+}
 DESCRIPTORS = ["OpExecutor", "Tensor", "Scalar", "IntArray", "FloatArray", "BoolArray", "TensorList"]
 
 
@@ -64,7 +71,8 @@ def write_headers(definitions):
     headers = collections.defaultdict(str)
     for library, name, parameters in definitions:
         # An in-place operator shares the header of its plain form.
-        stem = re.sub(r"(?<!^)(?=[A-Z])", "_", name.removeprefix("Inplace")).lower()
+        plain = name.removeprefix("Inplace")
+        stem = HEADERS.get(plain) or re.sub(r"(?<!^)(?=[A-Z])", "_", plain).lower()
         folder = CUSTOM_INCLUDE if library == "custom" else INCLUDE / "aclnnop"
         headers[folder / f"aclnn_{stem}.h"] += declaration(name, parameters, library == "custom")
     for stale in [*INCLUDE.glob("aclnnop/*.h"), *CUSTOM_INCLUDE.glob("*.h")]:

@@ -137,7 +137,7 @@ void begin_launch(const std::string& name, const std::string& plan, void* worksp
   if (given < needed) throw Error{kInvalid, "the workspace is smaller than phase one asked for"};
   if (needed && !cann_shared.skip_kernels) {
     check_device_memory("the workspace", workspace, needed);
-    memset(workspace, kPoison, needed);
+    memset(backing(workspace), kPoison, needed);
   }
   if (cann_shared.tracing)
     log_event("launch", name,

@@ -96,7 +96,8 @@ std::string aclTensor::json() const {
   return "{\"shape\":" + to_json(shape) + ",\"dtype\":\"" + element_type(dtype).torch_name +
          "\",\"strides\":" + to_json(strides) + ",\"offset\":" + std::to_string(offset) +
          ",\"format\":" + std::to_string(format) + ",\"storage_shape\":" + to_json(storage_shape) +
-         ",\"data_ptr\":" + std::to_string(reinterpret_cast<uintptr_t>(data())) + "}";
+         ",\"data_ptr\":" +
+         std::to_string(reinterpret_cast<uintptr_t>(storage) + offset * element_type(dtype).bytes) + "}";
 }
 
 std::string aclScalar::json() const {

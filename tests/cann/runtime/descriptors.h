@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "runtime/device.h"
 #include "runtime/types.h"
 
 struct aclTensor;
@@ -36,7 +37,7 @@ struct aclTensor : cann::Descriptor {
   int64_t numel() const { return cann::product(shape); }
   bool empty() const { return numel() == 0; }
   bool contiguous() const;
-  char* data() const { return storage + offset * cann::element_type(dtype).bytes; }
+  char* data() const { return cann::backing(storage) + offset * cann::element_type(dtype).bytes; }
   // From the first element to the end of the last.
   int64_t span_bytes() const;
   std::string json() const override;

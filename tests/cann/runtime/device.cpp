@@ -54,7 +54,7 @@ int copy(const char* function, void* to, size_t room, const void* from, size_t b
     if (bytes > room) throw Error{kInvalidParameter, "the destination is too small"};
     log_event("copy", function,
               ",\"direction\":" + std::to_string(kind) + ",\"bytes\":" + std::to_string(bytes));
-    memmove(to, from, bytes);
+    memmove(backing(to), backing(from), bytes);
   });
 }
 
@@ -71,7 +71,7 @@ void check_stream(const void* stream) {
 }
 
 void check_device_memory(const std::string& what, const void* start, int64_t bytes) {
-  const char* first = static_cast<const char*>(start);
+  const char* first = backing(start);
   std::lock_guard lock(memory_mutex);
   auto found = allocations.upper_bound(first);
   if (found == allocations.begin() || (--found, first + bytes > found->first + found->second.bytes))
@@ -158,7 +158,8 @@ int aclrtMalloc(void** start, size_t bytes, int) {
     memset(*start, kPoison, bytes);
     contexts[device].used += bytes;
     std::lock_guard lock(memory_mutex);
-    allocations[static_cast<char*>(*start)] = {bytes, device};
+    allocations[backing(*start)] = {bytes, device};
+    *start = backing(*start) + kDeviceBit;
   });
 }
 
@@ -166,17 +167,19 @@ int aclrtMallocAlign32(void** start, size_t bytes, int policy) { return aclrtMal
 
 int aclrtFree(void* start) {
   std::lock_guard lock(memory_mutex);
-  auto freed = allocations.extract(static_cast<char*>(start));
+  auto freed = allocations.extract(backing(start));
   if (!freed) return report("aclrtFree", {kInvalidParameter, "not an allocation"});
   contexts[freed.mapped().device].used -= freed.mapped().bytes;
-  return free(start), 0;
+  return free(backing(start)), 0;
 }
 
 int aclrtMallocHost(void** start, size_t bytes) {
   return posix_memalign(start, 64, bytes) ? kOutOfMemory : 0;
 }
 int aclrtFreeHost(void* start) { return free(start), 0; }
-int aclrtMemset(void* start, size_t, int32_t value, size_t bytes) { return memset(start, value, bytes), 0; }
+int aclrtMemset(void* start, size_t, int32_t value, size_t bytes) {
+  return memset(backing(start), value, bytes), 0;
+}
 
 int aclrtMemsetAsync(void* start, size_t room, int32_t value, size_t bytes, Stream*) {
   return aclrtMemset(start, room, value, bytes);

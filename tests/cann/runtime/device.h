@@ -1,4 +1,4 @@
-// Devices whose memory is host memory and whose streams run each task at once.
+// Devices whose memory is backed by the host's and whose streams run each task at once.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,14 @@ namespace cann {
 constexpr int kPoison = 0xFF;
 // What the runtime returns after a kernel has touched memory that is not its own.
 constexpr int kKernelFault = 507035;
+
+// Set in every device address, so that the host crashes on reading one, as it does with a real device.
+constexpr uintptr_t kDeviceBit = uintptr_t{1} << 54;
+
+// Where the emulator keeps the bytes of a device address. A host address stays as it is.
+inline char* backing(const void* address) {
+  return reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(address) & ~kDeviceBit);
+}
 
 // -1 until the thread sets one.
 int current_device();

@@ -3,10 +3,12 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
+#include <torch_npu/csrc/aten/NPUGeneratorImpl.h>
 #include <torch_npu/csrc/core/npu/NPUFormat.h>
 #include <torch_npu/csrc/core/npu/NPUStream.h>
 
 #include "runtime/control.h"
+#include "runtime/device.h"
 #include "runtime/host.h"
 #include "runtime/types.h"
 
@@ -44,8 +46,8 @@ void wait_for_queue(c10::Device device) { c10_npu::getCurrentNPUStream(device.in
 // A CPU tensor over the same memory. It can grow, as an `out=` argument may have to.
 at::Tensor on_host(const at::Tensor& tensor) {
   c10::Storage storage(c10::Storage::use_byte_size_t(), tensor.storage().nbytes(),
-                       at::DataPtr(const_cast<void*>(tensor.storage().data()), at::kCPU),
-                       c10::GetAllocator(at::kCPU), true);
+                       at::DataPtr(backing(tensor.storage().data()), at::kCPU), c10::GetAllocator(at::kCPU),
+                       true);
   auto host = at::empty({0}, tensor.options().device(at::kCPU));
   return host.set_(storage, tensor.storage_offset(), tensor.sizes(), tensor.strides());
 }
@@ -65,13 +67,20 @@ c10::IValue map_tensors(const c10::IValue& value, Function function) {
   return list;
 }
 
-// Draws from the device's generator, so that seeding and restoring it work and the CPU's is left alone.
-at::Generator host_generator(const c10::IValue& given, c10::Device device) {
-  at::Generator source = given.isNone() ? at::globalContext().defaultGenerator(device) : given.toGenerator();
-  const uint64_t offset = source.get_offset();
-  source.set_offset(offset + 4);
-  return at::detail::createCPUGenerator(source.current_seed() + offset * 0x9E3779B97F4A7C15);
-}
+// Lends the CPU's generator to one call, seeded from a device's, so that only the device's advances.
+class LentGenerator {
+ public:
+  explicit LentGenerator(at::Generator source) {
+    const uint64_t offset = source.get_offset();
+    source.set_offset(offset + 4);
+    host_.set_current_seed(source.current_seed() + offset * 0x9E3779B97F4A7C15);
+  }
+  ~LentGenerator() { host_.set_state(saved_); }
+
+ private:
+  at::Generator host_ = at::detail::getDefaultCPUGenerator();
+  const at::Tensor saved_ = host_.get_state();
+};
 
 c10::Device device_of_call(c10::ArrayRef<c10::IValue> arguments) {
   std::optional<c10::Device> found;
@@ -99,6 +108,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   };
   std::vector<Written> written;
   torch::jit::Stack host_stack;
+  at::Generator generator = at_npu::detail::getDefaultNPUGenerator(device.index());
   const bool indexing = is_listed(" index index_put index_put_ _index_put_impl_ _unsafe_index ", name);
   // On a device these wait for a value that decides what the host does next.
   bool syncs =
@@ -119,13 +129,15 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       return host;
     });
     if (value.isDevice()) value = c10::Device(at::kCPU);
-    if (parameter.name() == "generator") value = host_generator(value, device);
+    if (value.isGenerator()) generator = std::exchange(value, {}).toGenerator();
     host_stack.push_back(value);
   }
 
   wait_for_queue(device);
   log_event("launch", "aten::" + name);
   if (syncs) log_event("sync", "aten::" + name);
+  std::optional<LentGenerator> lent;
+  if (op.hasTag(at::Tag::nondeterministic_seeded)) lent.emplace(generator);
   op.callBoxed(host_stack);
 
   for (const auto& [tensor, host, address] : written) {

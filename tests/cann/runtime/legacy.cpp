@@ -48,7 +48,7 @@ int aclGetTensorDescDimV2(TensorDesc* desc, size_t axis, int64_t* size) {
 }
 int aclGetTensorDescFormat(TensorDesc* desc) { return desc->format; }
 int aclGetTensorDescType(TensorDesc* desc) { return desc->dtype; }
-DataBuffer* aclCreateDataBuffer(char* data, size_t) { return new DataBuffer{data}; }
+DataBuffer* aclCreateDataBuffer(char* data, size_t) { return new DataBuffer{backing(data)}; }
 int aclDestroyDataBuffer(DataBuffer* buffer) { return delete buffer, 0; }
 void* aclopCreateAttr() { return new char; }
 void aclopDestroyAttr(char* attributes) { delete attributes; }
