@@ -77,7 +77,7 @@ def image(size):
     return torch.randn(size, 6, 1, 4), *(torch.randn(1, 4, 1, 2) for _ in range(4))
 
 
-def mask_func(scores, mask):
+def mask_func(scores, mask):  # the pickles in stored/ refer to this by name
     return scores.masked_fill(mask, -10000.0)
 
 

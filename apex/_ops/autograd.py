@@ -54,7 +54,7 @@ class DifferentiableOp(Op):
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward_padded)}
             function = type(f"Apex{self.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
             # Function.apply only adds torch.func's handling, which cannot be needed here.
-            return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+            return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
         self._apply_directly, self._apply_dispatched = node(forward_directly), node(forward_dispatched)
 
@@ -91,7 +91,8 @@ class _OwnFunctionMeta(FunctionMeta):
     def __init__(cls, *args: Any) -> None:
         super().__init__(*args)
         if not cls.__module__.startswith("apex."):
-            cls.__class__ = FunctionMeta  # a user's subclass is an ordinary Function again
+            # A user's subclass is an ordinary Function again.
+            cls.__class__ = FunctionMeta  # type: ignore[assignment]
 
 
 class ApexFunction(torch.autograd.Function, metaclass=_OwnFunctionMeta):

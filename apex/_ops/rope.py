@@ -54,7 +54,8 @@ def _check_indices(t: Tensor, table: Tensor, sin: Tensor | None, cu_seqlens: Ten
             raise RuntimeError(f"cu_seqlens falls from {start} to {end}, but must not decrease")
         if end - start > positions:
             raise RuntimeError(
-                f"cu_seqlens holds a sequence of {end - start} tokens, but the table has {positions} positions"
+                f"cu_seqlens holds a sequence of {end - start} tokens, "
+                f"but the table has {positions} positions"
             )
 
 

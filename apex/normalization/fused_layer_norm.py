@@ -95,6 +95,11 @@ def fused_rms_norm_affine(
 mixed_dtype_fused_rms_norm_affine = fused_rms_norm_affine
 
 
+def manual_rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | None, eps: float) -> Tensor:
+    """Apex's fallback for tensors off the GPU, which here is the same fused op."""
+    return fused_rms_norm_affine(input, weight, normalized_shape, eps)
+
+
 class _NormFunction(ApexFunction):
     # Megatron finds `memory_efficient` by inspecting `forward`, so it must stay a named parameter.
     @staticmethod
@@ -181,8 +186,10 @@ class _FusedNorm(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        shape: Any = normalized_shape
-        self.normalized_shape = torch.Size((shape,) if isinstance(shape, numbers.Integral) else shape)
+        shape: Any = (
+            (normalized_shape,) if isinstance(normalized_shape, numbers.Integral) else normalized_shape
+        )
+        self.normalized_shape: Any = torch.Size(shape)  # a list to TorchScript
         self.eps = eps
         self.elementwise_affine = elementwise_affine
         self.memory_efficient = memory_efficient

@@ -49,7 +49,7 @@ def rope(
     return output.transpose(0, 1).contiguous().transpose(0, 1).clone() if batch_major else output.contiguous()
 
 
-def _products(grad: Tensor, t: Tensor, dims: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _products(grad: Tensor, t: Tensor, dims: list[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The gradients of a rotation's cosines and sines, summed over the dimensions that share them."""
     grad, t = grad.to(dtype), t.to(dtype)
     return (grad * t).sum(dims), (grad * _quarter_turn(t)).sum(dims)
@@ -96,7 +96,7 @@ def rope_2d(
     by_row, by_column = _image_halves(t.to(math_dtype(t, cos_h, sin_h, cos_w, sin_w)), height, width)
     by_row = _rotate(by_row, cos_h[:, :height, None], sin_h[:, :height, None], adjoint)
     by_column = _rotate(by_column, cos_w[:, None, :width], sin_w[:, None, :width], adjoint)
-    return torch.cat((by_row, by_column), -1).reshape(t.shape).to(t.dtype).contiguous()
+    return torch.cat((by_row.flatten(1, 2), by_column.flatten(1, 2)), -1).to(t.dtype).contiguous()
 
 
 def rope_2d_table_gradients(
@@ -105,8 +105,8 @@ def rope_2d_table_gradients(
     dtype = math_dtype(t, *tables)
     grads, halves = _image_halves(grad, height, width), _image_halves(t, height, width)
     products = (
-        *_products(grads[0], halves[0], (0, 2, 3), dtype),
-        *_products(grads[1], halves[1], (0, 1, 3), dtype),
+        *_products(grads[0], halves[0], [0, 2, 3], dtype),
+        *_products(grads[1], halves[1], [0, 1, 3], dtype),
     )
     return [
         _pad_rows(product, table.shape[1]).reshape(table.shape).to(table.dtype)

@@ -1,0 +1,3 @@
+from .layer_norm import FastLayerNorm, FusedLayerNorm, MixedFusedLayerNorm
+
+__all__ = ["FastLayerNorm", "FusedLayerNorm", "MixedFusedLayerNorm"]
