@@ -201,6 +201,17 @@ def _is_invertible(weight: Tensor | None, bias: Tensor | None, dtype: torch.dtyp
     return margin.numel() > 0 and margin.min().item() >= smallest_weight
 
 
+def _apply_to_dtensor(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int], *options: Any
+) -> Tensor:
+    from apex._ops.dtensor import map_rows
+
+    def on_local(rows: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return apply_norm(None, rows, weight, bias, shape, *options)
+
+    return map_rows(on_local, input, input.dim() - len(shape), weight=weight, bias=bias)
+
+
 def apply_norm(
     ctx: Any,
     input: Tensor,
@@ -216,6 +227,8 @@ def apply_norm(
     args = input, weight, bias, (shape,) if isinstance(shape, int) else tuple(shape), eps, rms, dtype
     if ctx is not None:
         return norm.forward(ctx, *args)
+    if type(input) is not Tensor and hasattr(input, "device_mesh"):
+        return _apply_to_dtensor(*args, memory_efficient)
     if memory_efficient and not is_dynamo_compiling() and is_plain(args[:3]) and needs_grad(args[:3]):
         norm.check(*args)
         on_cpu = all(tensor is None or tensor.is_cpu for tensor in args[:3])
