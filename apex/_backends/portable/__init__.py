@@ -5,3 +5,4 @@ from .norm import SMALLEST_DIVISOR, norm, norm_backward, row_shape, undo_affine
 from .precision import math_dtype
 from .rope import empty_rope_output, rope, rope_2d, rope_2d_table_gradients, rope_table_gradients
 from .softmax import future_keys, softmax, softmax_backward
+from .weight_grad import accumulate_weight_grad
