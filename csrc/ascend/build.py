@@ -20,8 +20,9 @@ def installed_versions() -> tuple[str, str]:
         return VERSIONS["installed"]()
     except importlib.metadata.PackageNotFoundError as error:
         raise SystemExit(
-            f"The Ascend build compiles against the torch and torch_npu that you run, but finds no {error.name}. "
-            "By default pip builds in an isolated environment that hides them. With both installed, run:\n"
+            f"The Ascend build compiles against the torch and torch_npu that you run, but finds no "
+            f"{error.name}. By default pip builds in an isolated environment that hides them. "
+            "With both installed, run:\n"
             f"    {VERSIONS['BUILD_COMMAND']}\n"
             "To build without the Ascend back end, set APEX_TARGET=cpu."
         ) from None

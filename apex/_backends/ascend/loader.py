@@ -19,7 +19,8 @@ def load_extension() -> ModuleType:
     described = "torch {} with torch_npu {}".format
     if installed not in built:
         raise ImportError(
-            f"this apex was built for {described(*built[0])}, but {described(*installed)} is installed. {remedy}"
+            f"this apex was built for {described(*built[0])}, "
+            f"but {described(*installed)} is installed. {remedy}"
         )
     try:
         extension = importlib.import_module(f"{__package__}.{versions.extension_name(*installed)}")
