@@ -1,0 +1,87 @@
+"""An aclnn operator as a Python function."""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from apex import _backends
+
+from ._arguments import C_TYPES
+from ._signature import Signature
+
+
+class Operator:
+    """Enqueues an aclnn operator on the current stream of its tensors' device.
+
+    It takes the operator's C parameters, by position or by name, outputs included: the caller allocates
+    those. None is a null pointer, and the default of a descriptor whose name ends in `Optional`.
+    """
+
+    def __init__(self, signature: Signature) -> None:
+        for parameter in signature.parameters:
+            if parameter.type not in C_TYPES:
+                raise TypeError(
+                    f"aclnn{signature.name} takes `{parameter}`, a type that apex.npu cannot pass"
+                )
+        self.signature = signature
+        types = [C_TYPES[parameter.type] for parameter in signature.parameters]
+        self._names = [parameter.name for parameter in signature.parameters]
+        self._converters = [ctype.convert for ctype in types]
+        self._described = {i: p.type for i, p in enumerate(signature.parameters) if types[i].described}
+        self._defaults = {
+            self._names[i]: None for i in self._described if self._names[i].endswith("Optional")
+        }
+        self._tensor_indices = [
+            index for index, name in self._described.items() if name.startswith("aclTensor")
+        ]
+        self._outputs = {parameter.name for parameter in signature.parameters if parameter.is_output}
+        self._launcher = _backends.load("ascend").extension._Launcher(f"aclnn{signature.name}")
+        prototype = ctypes.CFUNCTYPE(
+            ctypes.c_int, *(t.ctype for t in types), ctypes.c_void_p, ctypes.c_void_p
+        )
+        self._planner = prototype(self._launcher.planner())
+
+    def __repr__(self) -> str:
+        return f"<operator {self.signature}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Operator, (self.signature,)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return torch._disable_dynamo(Operator.__call__)(self, *args, **kwargs)
+        given = args if len(args) == len(self._names) and not kwargs else self._bind(args, kwargs)
+        values = [
+            convert(name, value)
+            for convert, name, value in zip(self._converters, self._names, given, strict=True)
+        ]
+        outputs = self._check_tensors(values)
+        self._launcher.call(self._planner, values, self._described)
+        for output in outputs:  # so that autograd notices if it had saved the old values
+            if not output.is_inference():
+                torch.autograd.graph.increment_version(output)
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        rest, named = self._names[len(args) :], self._defaults | kwargs
+        if len(args) > len(self._names):
+            raise TypeError(f"{self.signature} takes {len(self._names)} arguments, but got {len(args)}")
+        if surplus := [name for name in kwargs if name not in rest]:
+            raise TypeError(f"{self.signature} got an unknown or repeated argument: {', '.join(surplus)}")
+        if missing := [name for name in rest if name not in named]:
+            raise TypeError(f"{self.signature} got no argument for {', '.join(missing)}")
+        return (*args, *(named[name] for name in rest))
+
+    def _check_tensors(self, values: list[Any]) -> list[Tensor]:
+        """Checks that they share a device, and returns those that will be written."""
+        device, outputs = None, []
+        for index in self._tensor_indices:
+            name, value = self._names[index], values[index]
+            for tensor in [value] if isinstance(value, Tensor) else value or ():
+                device = device or tensor.device
+                if tensor.device != device:
+                    raise ValueError(f"{name} is on {tensor.device}, but must be on {device} like the others")
+                if name in self._outputs:
+                    outputs.append(tensor)
+        return outputs

@@ -1,0 +1,68 @@
+"""Reads operators' parameters from C declarations."""
+
+import re
+from dataclasses import dataclass
+
+_COMMENT = re.compile(r"//(?:\\\n|[^\n])*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_DECLARATION = re.compile(r"\baclnnStatus\s+aclnn(\w+)GetWorkspaceSize\s*\(([^;{}]*)\)\s*;", re.ASCII)
+_PARAMETER = re.compile(r"((?:\w+ |\* )+)([A-Za-z_]\w*)", re.ASCII)
+_TYPE_WORDS = {"const", "char", "short", "int", "long", "signed", "unsigned", "float", "double", "bool"}
+_PLAN_RESULTS = ["uint64_t*", "aclOpExecutor**"]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str  # without `const`, as in "aclTensor*"
+    const: bool
+
+    @property
+    def is_output(self) -> bool:
+        """C does not say. CANN drops the `const` of a tensor that it writes, or marks it by its name."""
+        name = self.name.removesuffix("Optional")
+        named = name == "out" or (name.endswith(("Out", "Ref")) and name != "gradOut")
+        return self.type in ("aclTensor*", "aclTensorList*") and (named or not self.const)
+
+    def __str__(self) -> str:
+        return f"{'const ' if self.const else ''}{self.type} {self.name}"
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The parameters of aclnn<name>GetWorkspaceSize, less the two that receive the plan."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+
+    def __str__(self) -> str:
+        return f"aclnn{self.name}({', '.join(map(str, self.parameters))})"
+
+
+def declarations(header: str) -> list[tuple[str, str]]:
+    """The name and the unparsed parameter list of each operator that a header declares."""
+    return _DECLARATION.findall(_COMMENT.sub(" ", header))
+
+
+def _parse_parameter(operator: str, text: str) -> Parameter:
+    found = _PARAMETER.fullmatch(" ".join(text.replace("*", " * ").split()))
+    words = found[1].split() if found else []
+    type_words = [word for word in words if word != "const"]
+    if not found or not type_words or found[2] in _TYPE_WORDS:
+        raise ValueError(
+            f"aclnn{operator} has the parameter {text.strip()!r}, but each must be a type and a name"
+        )
+    const = "const" in words[: words.index("*") if "*" in words else None]
+    return Parameter(found[2], " ".join(type_words).replace(" *", "*"), const)
+
+
+def parse(name: str, parameter_list: str, *, from_header: bool) -> Signature:
+    """Parse a C parameter list. One that a user wrote may leave out the last two."""
+    parameters = [_parse_parameter(name, text) for text in _COMMENT.sub(" ", parameter_list).split(",")]
+    if [parameter.type for parameter in parameters[-2:]] == _PLAN_RESULTS:
+        del parameters[-2:]
+    elif from_header:
+        raise ValueError(f"aclnn{name}GetWorkspaceSize is declared without a workspace size and an executor")
+    names = [parameter.name for parameter in parameters]
+    if len(set(names)) < len(names):
+        raise ValueError(f"aclnn{name} has two parameters of one name among {names}")
+    return Signature(name, tuple(parameters))
