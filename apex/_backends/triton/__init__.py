@@ -1,0 +1,13 @@
+"""The GPU back end. It keeps to Triton 3.0's portable language, which MetaX and ROCm also compile."""
+
+try:
+    import triton
+except ImportError as error:
+    raise ImportError(
+        "Triton is missing. On NVIDIA GPUs run `pip install triton`; MetaX and ROCm ship their own builds"
+    ) from error
+
+from .dense import beats_torch_linear, dense, dense_backward
+from .norm import norm, norm_backward
+from .rope import rope, rope_2d
+from .softmax import softmax, softmax_backward
