@@ -1,0 +1,3 @@
+from apex.contrib.clip_grad.clip_grad import clip_grad_norm_
+
+__all__ = ["clip_grad_norm_"]
