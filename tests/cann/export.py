@@ -19,7 +19,16 @@ HEADERS = {
     **{"FastLayerNorm": "layer_norm", "BatchMatMul": "batch_matmul", "One": "ones"},
     **{"IsFinite": "isfinite", "SearchSorted": "searchsorted"},
 }
-DESCRIPTORS = ["OpExecutor", "Tensor", "Scalar", "IntArray", "FloatArray", "BoolArray", "TensorList"]
+DESCRIPTORS = [
+    "OpExecutor",
+    "Tensor",
+    "Scalar",
+    "ScalarList",
+    "IntArray",
+    "FloatArray",
+    "BoolArray",
+    "TensorList",
+]
 
 
 def stubs(*libraries):

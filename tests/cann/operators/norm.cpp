@@ -50,6 +50,7 @@ static Kernel layer_norm(const aclTensor* input, const aclIntArray* normalized, 
   const bool aligned = rows.width * element_type(input->dtype).bytes % 32 == 0;
   const bool v4 = fast || (!aligned && rows.width < 64) ||
                   (weight_type == kBFloat16 && (rows.width == 1024 || rows.width == 4096));
+  if (v4 && input->numel() > UINT32_MAX) return {};  // its offsets wrap; here the outputs stay poisoned
   const auto statistics_type = v4 ? kFloat : weight_type;
   return [=] {
     const Tensor x = rows.of(input), mean = row_mean(x.to(kDouble)).to(kFloat), centred = x - mean;

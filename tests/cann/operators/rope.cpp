@@ -84,6 +84,15 @@ ACLNN(transformer, RotaryPositionEmbedding, const aclTensor* x, const aclTensor*
   };
 }
 
+// With a width that 64 divides, the gradient's kernel steps from one position's row to the next by a count of
+// 32-byte blocks, which it keeps in 16 bits (op_kernel/rotate_half_grad.h).
+static bool gap_overflows(const aclTensor* dy, const aclTensor* cos) {
+  const Dims &x = dy->shape, &table = cos->shape;
+  const int64_t rows = table[2] != 1 ? 1 : table[1] != 1 ? x[2] : x[1] * x[2];
+  const int64_t gap = (rows - 1) * x[3] * element_type(dy->dtype).bytes / 32;
+  return x[3] % 64 == 0 && cos->numel() > x[3] && gap > UINT16_MAX;
+}
+
 ACLNN(transformer, RotaryPositionEmbeddingGrad, const aclTensor* dy, const aclTensor* cos,
       const aclTensor* sin, NULLABLE const aclTensor* xOptional, int64_t mode, const aclTensor* dxOut,
       const aclTensor* dcosOut, const aclTensor* dsinOut) {
@@ -98,6 +107,8 @@ ACLNN(transformer, RotaryPositionEmbeddingGrad, const aclTensor* dy, const aclTe
           to_json(x));
   REQUIRE(!xOptional || dy->numel() / cos->numel() <= 1024, kTiling,
           "with x given, B * N must be at most 1024");
+  if (mode != kInterleaved && gap_overflows(dy, cos))
+    return {};  // the outputs stay poisoned; a device computes on the wrong rows
   return [=] {
     const Tensor gradient = wide(dy);
     if (xOptional) {

@@ -43,6 +43,14 @@ int destroy(const Descriptor* descriptor) {
   return delete descriptor, 0;
 }
 
+// A list owns its members.
+int destroy_list(const auto* list) {
+  abort_unless_live(list);
+  if (list)
+    for (const Descriptor* member : list->values) destroy(member);
+  return destroy(list);
+}
+
 }  // namespace
 
 Descriptor::Descriptor() {
@@ -111,6 +119,10 @@ std::string aclFloatArray::json() const {
 
 std::string aclBoolArray::json() const { return json_list(values, json_bool); }
 
+std::string aclScalarList::json() const {
+  return json_list(values, [](const aclScalar* scalar) { return scalar->json(); });
+}
+
 std::string aclTensorList::json() const {
   return json_list(values, [](const aclTensor* tensor) { return tensor ? tensor->json() : "null"; });
 }
@@ -157,6 +169,10 @@ aclBoolArray* aclCreateBoolArray(const bool* values, uint64_t size) {
   return create_array<aclBoolArray>("aclCreateBoolArray", values, size);
 }
 
+aclScalarList* aclCreateScalarList(const aclScalar* const* values, uint64_t size) {
+  return create_array<aclScalarList>("aclCreateScalarList", values, size);
+}
+
 aclTensorList* aclCreateTensorList(const aclTensor* const* values, uint64_t size) {
   return create_array<aclTensorList>("aclCreateTensorList", values, size);
 }
@@ -166,12 +182,6 @@ int aclDestroyScalar(const aclScalar* scalar) { return destroy(scalar); }
 int aclDestroyIntArray(const aclIntArray* array) { return destroy(array); }
 int aclDestroyFloatArray(const aclFloatArray* array) { return destroy(array); }
 int aclDestroyBoolArray(const aclBoolArray* array) { return destroy(array); }
-
-// A list owns its members.
-int aclDestroyTensorList(const aclTensorList* list) {
-  abort_unless_live(list);
-  if (list)
-    for (const aclTensor* tensor : list->values) destroy(tensor);
-  return destroy(list);
-}
+int aclDestroyScalarList(const aclScalarList* list) { return destroy_list(list); }
+int aclDestroyTensorList(const aclTensorList* list) { return destroy_list(list); }
 }

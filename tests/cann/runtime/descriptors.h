@@ -65,6 +65,11 @@ struct aclBoolArray : cann::Descriptor {
   std::string json() const override;
 };
 
+struct aclScalarList : cann::Descriptor {
+  std::vector<const aclScalar*> values;
+  std::string json() const override;
+};
+
 struct aclTensorList : cann::Descriptor {
   std::vector<const aclTensor*> values;
   std::string json() const override;

@@ -31,7 +31,7 @@ constexpr std::string_view kKept =
     "sqrt"
     " rsqrt reciprocal tanh fill_ zero_ masked_fill_.Scalar where.self eq ne lt le gt ge logical_not"
     " logical_and logical_or maximum minimum addcmul addcdiv triu tril cat index_select searchsorted.Tensor"
-    " arange sum mean amax ";
+    " clamp arange sum mean amax ";
 
 bool is_listed(std::string_view list, const std::string& name) {
   return list.find(" " + name + " ") != list.npos;
