@@ -67,7 +67,7 @@ class _Shared(ctypes.Structure):
     _fields_ = [
         (name, ctypes.c_int64)
         for name in (
-            *("tracing", "skip_kernels", "workspace_bytes", "launch_delay_us"),
+            *("tracing", "skip_kernels", "workspace_bytes", "launch_delay_us", "capturing"),
             *("descriptors", "executors", "atb_operations", "atb_contexts"),
         )
     ]
@@ -178,6 +178,11 @@ def no_kernels():
 def slow_launches(seconds=0.02):
     """Delay each launch, so that the caller runs ahead of the queue and faults of order or lifetime show."""
     return _setting("launch_delay_us", int(seconds * 1e6))
+
+
+def capturing():
+    """Make every stream report that it is being captured into a graph. Its work still runs."""
+    return _setting("capturing", 1)
 
 
 def library_of(symbol):

@@ -186,6 +186,12 @@ def test_no_kernels_computes_nothing(x):
     assert x.abs().sum().item() == 16
 
 
+def test_streams_can_report_a_capture(x):
+    with cann.capturing():
+        assert torch.npu.is_current_stream_capturing()
+    assert not torch.npu.is_current_stream_capturing()
+
+
 def test_an_old_release_and_hidden_operators():
     code = """
         import ctypes, torch

@@ -34,6 +34,7 @@ struct Shared {
   std::atomic<int64_t> skip_kernels;
   std::atomic<int64_t> workspace_bytes;
   std::atomic<int64_t> launch_delay_us;
+  std::atomic<int64_t> capturing;
   std::atomic<int64_t> descriptors;
   std::atomic<int64_t> executors;
   std::atomic<int64_t> atb_operations;

@@ -92,6 +92,7 @@ SUCCEEDS(aclSetCompileopt)
 SUCCEEDS(aclrtResetDevice)
 SUCCEEDS(aclrtSetDeviceSatMode)
 SUCCEEDS(aclrtSetOpExecuteTimeOut)
+SUCCEEDS(aclrtSetStreamOverflowSwitch)
 SUCCEEDS(aclrtStreamWaitEvent)
 SUCCEEDS(aclrtResetEvent)
 SUCCEEDS(aclrtDestroyStream)
@@ -106,7 +107,7 @@ int aclInit() {
   return report("aclInit", {500000, dlerror()});
 }
 
-const char* aclrtGetSocName() { return "Ascend910B3"; }
+const char* aclrtGetSocName() { return getenv("CANN_SOC") ? getenv("CANN_SOC") : "Ascend910B3"; }
 
 int aclsysGetCANNVersion(int, char* version_record) {
   strcpy(version_record, version());
@@ -139,7 +140,7 @@ int aclrtCtxSetSysParamOpt(int option, int64_t value) { return aclrtSetSysParamO
 int aclrtGetSysParamOpt(int option, int64_t* value) { return *value = system_options[option], 0; }
 size_t aclGetCompileoptSize(int) { return sizeof "disable"; }
 int aclGetCompileopt(int, char* value, size_t room) { return snprintf(value, room, "disable"), 0; }
-int aclmdlRICaptureGetInfo(Stream*, int* status, void**) { return *status = 0, 0; }
+int aclmdlRICaptureGetInfo(Stream*, int* status, void**) { return *status = cann_shared.capturing, 0; }
 
 int aclrtGetMemInfo(int, size_t* free, size_t* total) {
   return guarded("aclrtGetMemInfo", [&] {
