@@ -15,6 +15,7 @@ from torch import nn
 from apex import amp
 from apex.fused_dense import FusedDense
 from apex.normalization import FusedLayerNorm
+from apex.optimizers import FusedAdam, FusedLAMB, FusedSGD
 
 LEVELS = ["O0", "O1", "O2", "O3"]
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -97,6 +98,27 @@ def test_training_follows_float32(level):
     train(model, optimizer, range(20))
     (assert_equal if level == "O0" else assert_near)(model.state_dict(), plain.state_dict())
     assert loss_of(model, 99) < 0.3 * loss_of(network(), 99)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("fused", [FusedAdam, FusedLAMB, FusedSGD])
+def test_the_fused_optimizers_train_and_resume(fused, level):
+    def make_optimizer(model):
+        return fused(
+            model.parameters(), lr=0.01, **({"momentum": 0.9} if fused is FusedSGD else {"eps": 1e-2})
+        )
+
+    plain, optimizer = set_up("O0", make_optimizer=make_optimizer)
+    train(plain, optimizer, range(6))
+    model, optimizer = set_up(level, make_optimizer=make_optimizer)
+    train(model, optimizer, range(3))
+    resumed, resumed_optimizer = set_up(level, network(seed=1), make_optimizer)
+    resumed.load_state_dict(model.state_dict())
+    resumed_optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    train(model, optimizer, range(3, 6))
+    train(resumed, resumed_optimizer, range(3, 6))
+    assert_near(model.state_dict(), plain.state_dict())
+    assert_equal(list(amp.master_params(resumed_optimizer)), list(amp.master_params(optimizer)))
 
 
 def test_dtypes_at_each_level():

@@ -39,7 +39,7 @@ class Stepper:
             optimizer.register_state_dict_post_hook(self.save_masters)
             optimizer.register_load_state_dict_pre_hook(self.load_masters)
 
-    def weights(self, originals: dict[Tensor, Tensor] | None = None) -> list[Weight]:
+    def weights(self) -> list[Weight]:
         """The optimizer's weights in order. One that is new, or newly trainable, gets its master here."""
         weights = []
         for group in self.optimizer.param_groups:
@@ -49,7 +49,8 @@ class Stepper:
                     self.options.master_weights and tensor.dtype in HALF_DTYPES and tensor.requires_grad
                 )
                 if wants_copy and not (weight and weight.has_copy):
-                    master = (originals or {}).get(tensor, tensor).detach().float().requires_grad_()
+                    # From the rounded value: that is all that other ranks will be sent.
+                    master = tensor.detach().float().requires_grad_()
                     weight = self.known[tensor] = self.known[master] = Weight(tensor, master)
                 elif weight is None:
                     weight = self.known[tensor] = Weight(tensor, tensor)

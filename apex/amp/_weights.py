@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from apex._ops import multi_tensor
+
 
 class Weight:
     """A model's `parameter`, and the `master` that optimizers update: a float32 copy, or itself."""
@@ -37,12 +39,9 @@ def _multiply(batches: dict[tuple[torch.device, float], list[tuple[Tensor, Tenso
     """Write each source times its batch's factor to its target. Returns flags of what was not finite."""
     flags = []
     for (device, factor), pairs in batches.items():
-        flags.append(torch.zeros(1, device=device))
-        for s, t in pairs:
-            t.copy_(s)
-        torch._amp_foreach_non_finite_check_and_unscale_(
-            [t for _, t in pairs], flags[-1], torch.full((), factor, device=device)
-        )
+        flags.append(torch.zeros(1, dtype=torch.int32, device=device))
+        sources, targets = map(list, zip(*pairs, strict=True))
+        multi_tensor.scale(sources, targets, flags[-1], None, factor)
     return flags
 
 

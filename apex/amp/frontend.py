@@ -72,12 +72,11 @@ def initialize(
     for model in model_list:
         check_model(model)
 
-    originals: dict[Tensor, Tensor] = {p: p.data for model in model_list for p in model.parameters()}
     for model in model_list:
         prepare_model(model, options, cast_model_outputs)
     known: dict[Tensor, Weight] = {}
     for optimizer in optimizer_list:
-        Stepper(optimizer, options, known, verbosity > 0).weights(originals)
+        Stepper(optimizer, options, known, verbosity > 0).weights()
         if optimizer.state and not options.master_weights:
             optimizer.load_state_dict(optimizer.state_dict())  # casts the state to its parameter's new dtype
     _scalers = [LossScaler(options.loss_scale, min_loss_scale, max_loss_scale) for _ in range(num_losses)]
