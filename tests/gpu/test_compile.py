@@ -67,6 +67,11 @@ def dense(width, gelu, dtype=bfloat16, rows=4096):
     return call
 
 
+def weight_grad(outs, ins, dtype=bfloat16, rows=4096):
+    grad, input = empty(rows, outs, dtype=dtype), empty(rows, ins, dtype=dtype)
+    return lambda: backend.accumulate_weight_grad(empty(outs, ins, dtype=float32), grad, input)
+
+
 # The shapes of common models.
 MAIN = {
     **{f"rms-{width}": norm(width, True) for width in (128, 1024, 2048, 4096, 7168, 16384, 32768, 65536)},
@@ -89,6 +94,7 @@ MAIN = {
     "dense-gelu": dense(4096, True),
     "dense-gelu-fp32": dense(3072, True, float32),
     "dense-bias": dense(4096, False),
+    "weight-grad": weight_grad(12288, 4096),
 }
 OTHER = {
     "layer-output-saved": norm(4096, False, saved_output=True),
@@ -108,6 +114,7 @@ OTHER = {
     "rope-wide": rope(2, 4096, 2048),
     "rope-2^31-tokens": rope(1, 2, 2, length=2**31),
     "dense-odd": dense(1001, True),
+    "weight-grad-odd": weight_grad(101, 33, float16),
     "dense-2^31-rows": dense(2, True, rows=2**31),
 }
 CASES = MAIN | OTHER

@@ -11,3 +11,4 @@ from .dense import beats_torch_linear, dense, dense_backward
 from .norm import norm, norm_backward
 from .rope import rope, rope_2d
 from .softmax import softmax, softmax_backward
+from .weight_grad import accumulate_weight_grad
