@@ -1,0 +1,117 @@
+// Rotary position embedding. The variants differ only in how a token finds its row of the tables.
+#include "rope.h"
+
+#include <functional>
+
+#include "elementary.h"
+#include "parallel.h"
+#include "rows.h"
+
+namespace apex {
+namespace {
+
+// Cosines and sines, or angles alone, with positions along dimension `along`.
+struct Table {
+  const Tensor &cos_or_angles, &sin;
+  int along;
+  bool adjoint;
+
+  // Fills in the factors that `rotate` takes.
+  void look_up(int64_t position, float* own, float* partner) const {
+    const int64_t width = cos_or_angles.size(-1), half = width / 2;
+    const auto read = [&](const Tensor& table, int64_t first, int64_t count, float* to) {
+      widen(table, position * table.stride(along) + first * table.stride(-1), table.stride(-1), count, to);
+    };
+    read(cos_or_angles, 0, width, own);
+    if (sin) {
+      read(sin, 0, width, partner);
+    } else {
+      // Callers mostly repeat one half of the angles in the other.
+      const bool repeats = std::memcmp(own, own + half, half * sizeof(float)) == 0;
+      for_vectors(repeats ? half : width, [&](int64_t i, auto part) {
+        const SinCos values = sin_cos(load(own + i, part));
+        for (int64_t at = i; at < width; at += repeats ? half : width) {
+          store(own + at, values.cos, part);
+          store(partner + at, values.sin, part);
+        }
+      });
+    }
+    for_vectors(half, [&](int64_t i, auto part) {
+      const Vec first = load(partner + i, part), second = load(partner + half + i, part);
+      store(partner + i, adjoint ? second : -first, part);
+      store(partner + half + i, adjoint ? -first : second, part);
+    });
+  }
+};
+
+struct Rotation {
+  const Rows &input, &output;
+  int64_t rows_per_token;
+  int sections;  // of `width` channels each, turned separately; later channels are copied
+  int64_t width;
+  // Fills in the factors of all sections, or returns false for a token that is only copied.
+  std::function<bool(int64_t token, float* own, float* partner)> look_up;
+};
+
+template <class T>
+void rotate_rows(const Rotation& job, int64_t begin, int64_t end) {
+  const int64_t channels = job.input.columns.size, width = job.width, all_sections = job.sections * width;
+  const Scratch<float> own_scratch(all_sections), partner_scratch(all_sections);
+  float *own = own_scratch.get(), *partner = partner_scratch.get();
+  RowCursor input(job.input, begin), output(job.output, begin);
+
+  for (int64_t row = begin, token = begin / job.rows_per_token; row < end; ++token) {
+    const int64_t turned = job.look_up(token, own, partner) ? all_sections : 0;
+    for (const int64_t token_end = std::min(end, (token + 1) * job.rows_per_token); row < token_end; ++row) {
+      const T* from = input.next<const T>();
+      T* to = output.next<T>();
+      for (int64_t at = 0; at < turned; at += width)
+        rotate(from + at, own + at, partner + at, width / 2, to + at);
+      if (turned < channels) std::memcpy(to + turned, from + turned, (channels - turned) * sizeof(T));
+    }
+  }
+}
+
+void run(DType dtype, const Rotation& job) {
+  const auto kernel = with_float_type(dtype, [](auto type) { return &rotate_rows<decltype(type)>; });
+  const int64_t count = job.input.count, channels = job.input.columns.size;
+  advise_huge_pages(job.output.data, count * channels * size_of(dtype));
+  parallel_for(count, channels, [&](int64_t begin, int64_t end) { kernel(job, begin, end); });
+}
+
+void rope(const Tensor& t, const Tensor& cos_or_angles, const Tensor& sin, const std::vector<int64_t>& starts,
+          bool adjoint, const Tensor& output) {
+  const Rows from(t), to(output);
+  const Table table{cos_or_angles, sin, 0, adjoint};
+  const auto look_up = [&](int64_t token, float* own, float* partner) {
+    int64_t position = token;
+    if (!starts.empty()) {  // packed sequences, and where the last one ends
+      const auto after = std::upper_bound(starts.begin(), starts.end(), token);
+      if (after == starts.begin() || after == starts.end()) return false;
+      position -= after[-1];
+    }
+    if (position < 0 || position >= cos_or_angles.size(0)) return false;
+    table.look_up(position, own, partner);
+    return true;
+  };
+  run(t.dtype, {from, to, from.count / t.size(0), 1, cos_or_angles.size(-1), std::ref(look_up)});
+}
+APEX_KERNEL(rope);
+
+void rope_2d(const Tensor& t, const Tensor& cos_h, const Tensor& sin_h, const Tensor& cos_w,
+             const Tensor& sin_w, int64_t image_width, bool adjoint, const Tensor& output) {
+  const Rows from(t), to(output);
+  const Table by_row{cos_h, sin_h, 1, adjoint}, by_column{cos_w, sin_w, 1, adjoint};
+  const int64_t half = t.size(-1) / 2;
+  const auto look_up = [&](int64_t token, float* own, float* partner) {
+    const int64_t pixel = token % t.size(1);
+    by_row.look_up(pixel / image_width, own, partner);
+    by_column.look_up(pixel % image_width, own + half, partner + half);
+    return true;
+  };
+  run(t.dtype, {from, to, t.size(2), 2, half, std::ref(look_up)});
+}
+APEX_KERNEL(rope_2d);
+
+}  // namespace
+}  // namespace apex
