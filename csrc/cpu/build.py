@@ -24,7 +24,7 @@ ISA_FLAGS = {"baseline": ""}
 if platform.machine() == "x86_64":
     ISA_FLAGS |= {"avx2": _AVX2, "avx512": _AVX512, "avx512bf16": f"{_AVX512} -mavx512bf16 -mavx512vnni"}
 
-FLAGS = "-std=c++17 -O2 -fopenmp -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -Wall -Wno-psabi"
+FLAGS = "-std=c++17 -O2 -fopenmp -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -Wno-psabi"
 _MODULE_FLAGS = "-fPIC -fvisibility=hidden -DPy_LIMITED_API=0x030A0000"
 
 
@@ -38,7 +38,9 @@ def build(work: Path, root: Path, ninja_arguments: Sequence[str] = ()) -> None:
         writer = ninja.Writer(file)
         compile_command = f"{compiler} {flags} $isa -MMD -MF $out.d -c $in -o $out"
         writer.rule("compile", compile_command, "$out", depfile="$out.d", deps="gcc")
-        writer.rule("link", f"{compiler} -shared -fopenmp {os.environ.get('LDFLAGS', '')} $in -o $out", "$out")
+        writer.rule(
+            "link", f"{compiler} -shared -fopenmp {os.environ.get('LDFLAGS', '')} $in -o $out", "$out"
+        )
         for isa, isa_flags in ISA_FLAGS.items():
             variables = {"isa": f"{isa_flags} -DAPEX_MODULE=_{isa}"}
             objects = {f"{isa}/{source.stem}.o": str(source) for source in sorted(SOURCES.glob("*.cpp"))}

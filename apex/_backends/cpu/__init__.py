@@ -1,5 +1,16 @@
 """Launchers for the C++ kernels in csrc/cpu: each allocates the outputs and makes one call."""
 
+from apex._backends.portable import (
+    accumulate_weight_grad,
+    mla_preprocess,
+    multi_tensor_adam,
+    multi_tensor_l2norm,
+    multi_tensor_lamb_moments,
+    multi_tensor_lamb_update,
+    multi_tensor_scale,
+    multi_tensor_sgd,
+)
+
 from .dense import beats_torch_linear, dense, dense_backward
 from .norm import norm, norm_backward
 from .rope import rope, rope_2d

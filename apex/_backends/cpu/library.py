@@ -14,7 +14,9 @@ def _load(name: str) -> Any:
     try:
         return importlib.import_module(f"{__package__}._{name}")
     except ModuleNotFoundError as error:
-        raise ImportError("its kernels are not built; run `pip install .` or `make build` in the checkout") from error
+        raise ImportError(
+            "its kernels are not built; run `pip install .` or `make build` in the checkout"
+        ) from error
 
 
 def supported_isas() -> tuple[str, ...]:

@@ -48,7 +48,9 @@ def norm_backward(
         torch.empty_like(weight, memory_format=contiguous) if wanted[0] and weight is not None else None,
         torch.empty_like(bias, memory_format=contiguous) if wanted[1] and bias is not None else None,
     )
-    operands = (grad, saved, weight, bias) if len(shape) == 1 else _flattened(shape, grad, saved, weight, bias)
+    operands = (
+        (grad, saved, weight, bias) if len(shape) == 1 else _flattened(shape, grad, saved, weight, bias)
+    )
     library.kernels.norm_backward(
         *operands, stats.contiguous(), rms, saved_output, portable.SMALLEST_DIVISOR, *gradients
     )

@@ -14,7 +14,14 @@ def rope(
 
 
 def rope_2d(
-    t: Tensor, cos_h: Tensor, sin_h: Tensor, cos_w: Tensor, sin_w: Tensor, height: int, width: int, adjoint: bool
+    t: Tensor,
+    cos_h: Tensor,
+    sin_h: Tensor,
+    cos_w: Tensor,
+    sin_w: Tensor,
+    height: int,
+    width: int,
+    adjoint: bool,
 ) -> Tensor:
     output = empty_rope_output(t, False)
     library.kernels.rope_2d(t, cos_h, sin_h, cos_w, sin_w, width, adjoint, output)

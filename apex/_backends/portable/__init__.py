@@ -1,6 +1,7 @@
 """Every op in plain, differentiable PyTorch: for any device, float64, transforms and tracers."""
 
 from .dense import beats_torch_linear, dense, dense_backward
+from .mla import mla_preprocess
 from .multi_tensor import (
     AdamRule,
     adam_rule,
@@ -11,7 +12,6 @@ from .multi_tensor import (
     multi_tensor_scale,
     multi_tensor_sgd,
 )
-from .mla import mla_preprocess
 from .norm import SMALLEST_DIVISOR, norm, norm_backward, row_shape, undo_affine
 from .precision import math_dtype
 from .rope import empty_rope_output, rope, rope_2d, rope_2d_table_gradients, rope_table_gradients

@@ -1,0 +1,38 @@
+# Every target sets up what it needs. `make test` is what CI runs.
+VENV ?= .venv
+PYTHON := $(VENV)/bin/python
+PYTEST := $(PYTHON) -m pytest -q
+export PYTHONPATH := $(CURDIR):$(CURDIR)/shims
+
+.PHONY: build demo wheel bench lint test test-cpu test-slow
+
+$(VENV)/ready: requirements-dev.txt
+	python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+build: $(VENV)/ready
+	$(PYTHON) csrc/cpu/build.py
+
+demo: build
+	$(PYTHON) examples/train_gpt.py
+
+wheel: $(VENV)/ready
+	$(PYTHON) -m build
+
+bench: build
+	$(PYTHON) -m benchmarks
+
+lint: $(VENV)/ready
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $$(git ls-files '*.cpp' '*.h')
+
+test: test-cpu
+
+test-cpu: build
+	OMP_WAIT_POLICY=passive $(PYTEST) -n 2 tests/test_*.py
+
+test-slow: build
+	$(PYTEST) -m slow tests/test_*.py
