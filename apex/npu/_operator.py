@@ -36,7 +36,7 @@ class Operator:
         self._tensor_indices = [
             index for index, name in self._described.items() if name.startswith("aclTensor")
         ]
-        self._outputs = {parameter.name for parameter in signature.parameters if parameter.is_output}
+        self._output_indices = [self._names.index(name) for name in signature.outputs]
         self._launcher = _backends.load("ascend").extension._Launcher(f"aclnn{signature.name}")
         prototype = ctypes.CFUNCTYPE(
             ctypes.c_int, *(t.ctype for t in types), ctypes.c_void_p, ctypes.c_void_p
@@ -57,10 +57,15 @@ class Operator:
             convert(name, value)
             for convert, name, value in zip(self._converters, self._names, given, strict=True)
         ]
-        outputs = self._check_tensors(values)
+        self._check_devices(values)
+        written: list[tuple[Tensor, Tensor]] = []
+        for index in self._output_indices:
+            values[index] = _writable(self._names[index], values[index], written)
         self._launcher.call(self._planner, values, self._described)
-        for output in outputs:  # so that autograd notices if it had saved the old values
-            if not output.is_inference():
+        for output, target in written:
+            if target is not output:
+                output.copy_(target)
+            elif not output.is_inference():  # so that autograd notices if it had saved the old values
                 torch.autograd.graph.increment_version(output)
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -73,15 +78,24 @@ class Operator:
             raise TypeError(f"{self.signature} got no argument for {', '.join(missing)}")
         return (*args, *(named[name] for name in rest))
 
-    def _check_tensors(self, values: list[Any]) -> list[Tensor]:
-        """Checks that they share a device, and returns those that will be written."""
-        device, outputs = None, []
+    def _check_devices(self, values: list[Any]) -> None:
+        device = None
         for index in self._tensor_indices:
             name, value = self._names[index], values[index]
             for tensor in [value] if isinstance(value, Tensor) else value or ():
                 device = device or tensor.device
                 if tensor.device != device:
                     raise ValueError(f"{name} is on {tensor.device}, but must be on {device} like the others")
-                if name in self._outputs:
-                    outputs.append(tensor)
-        return outputs
+
+
+def _writable(name: str, output: Any, written: list[tuple[Tensor, Tensor]]) -> Any:
+    """Swaps a strided output for a contiguous copy, since many operators ignore an output's strides."""
+    if not isinstance(output, Tensor):
+        return output and [_writable(name, member, written) for member in output]
+    target = output
+    if not output.is_contiguous():
+        if any(stride == 0 and size > 1 for size, stride in zip(output.shape, output.stride(), strict=True)):
+            raise ValueError(f"{name} is expanded, but each element of an output must have memory of its own")
+        target = output.contiguous()
+    written.append((output, target))
+    return target

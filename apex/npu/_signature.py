@@ -7,6 +7,7 @@ _COMMENT = re.compile(r"//(?:\\\n|[^\n])*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _DECLARATION = re.compile(r"\baclnnStatus\s+aclnn(\w+)GetWorkspaceSize\s*\(([^;{}]*)\)\s*;", re.ASCII)
 _PARAMETER = re.compile(r"((?:\w+ |\* )+)([A-Za-z_]\w*)", re.ASCII)
 _TYPE_WORDS = {"const", "char", "short", "int", "long", "signed", "unsigned", "float", "double", "bool"}
+_OUTPUT_NAME = re.compile(r"(out|(?!gradOut)\w+Out|\w+Ref)(Optional)?")
 _PLAN_RESULTS = ["uint64_t*", "aclOpExecutor**"]
 
 
@@ -15,13 +16,6 @@ class Parameter:
     name: str
     type: str  # without `const`, as in "aclTensor*"
     const: bool
-
-    @property
-    def is_output(self) -> bool:
-        """C does not say. CANN drops the `const` of a tensor that it writes, or marks it by its name."""
-        name = self.name.removesuffix("Optional")
-        named = name == "out" or (name.endswith(("Out", "Ref")) and name != "gradOut")
-        return self.type in ("aclTensor*", "aclTensorList*") and (named or not self.const)
 
     def __str__(self) -> str:
         return f"{'const ' if self.const else ''}{self.type} {self.name}"
@@ -33,6 +27,14 @@ class Signature:
 
     name: str
     parameters: tuple[Parameter, ...]
+
+    @property
+    def outputs(self) -> list[str]:
+        """The tensors that it writes. C does not say, so this goes by the habits of CANN's headers."""
+        tensors = [p for p in self.parameters if p.type in ("aclTensor*", "aclTensorList*")]
+        marked = [p for p in tensors if not p.const or _OUTPUT_NAME.fullmatch(p.name)]
+        by_place = tensors[:1] if self.name.startswith("Inplace") else tensors[-1:]
+        return [p.name for p in marked or by_place]
 
     def __str__(self) -> str:
         return f"aclnn{self.name}({', '.join(map(str, self.parameters))})"

@@ -64,5 +64,7 @@ def extension() -> Extension:
 
 
 if __name__ == "__main__":
-    distribution = Distribution({"ext_modules": [extension()], "options": {"build_ext": {"inplace": True}}})
+    # Apart from the wheels' folder, all of which goes into the next wheel.
+    options = {"build": {"build_base": "build/ascend"}, "build_ext": {"inplace": True}}
+    distribution = Distribution({"ext_modules": [extension()], "options": options})
     distribution.run_command("build_ext")

@@ -5,9 +5,22 @@ namespace apex::ascend {
 namespace {
 
 template <class Value>
+Value from_python(pybind11::handle value) {
+  return value.cast<Value>();
+}
+
+template <>
+at::Scalar from_python(pybind11::handle value) {
+  if (PyBool_Check(value.ptr())) return value.cast<bool>();
+  if (PyLong_Check(value.ptr())) return value.cast<int64_t>();
+  if (PyFloat_Check(value.ptr())) return value.cast<double>();
+  return value.cast<c10::complex<double>>();
+}
+
+template <class Value>
 void* describe_array(Descriptors& descriptors, pybind11::handle values) {
   c10::SmallVector<Value> array;  // a std::vector<bool> would be packed
-  for (const pybind11::handle value : values) array.push_back(value.cast<Value>());
+  for (const pybind11::handle value : values) array.push_back(from_python<Value>(value));
   return descriptors.add(at::ArrayRef<Value>(array));
 }
 
@@ -20,7 +33,7 @@ void* describe(Descriptors& descriptors, std::string_view type, pybind11::handle
   if (type == "aclScalarList*") return describe_array<at::Scalar>(descriptors, value);
   TORCH_INTERNAL_ASSERT(type == "aclScalar*");
   if (!pybind11::detail::make_caster<Tensor>().load(value, false))
-    return descriptors.add(value.cast<at::Scalar>());
+    return descriptors.add(from_python<at::Scalar>(value));
   const Tensor typed = value.cast<Tensor>();
   return descriptors.add(typed.const_data_ptr(), typed.scalar_type());
 }

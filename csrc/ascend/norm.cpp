@@ -18,7 +18,8 @@ ACLNN(RmsNormGrad, const aclTensor* dy, const aclTensor* x, const aclTensor* rst
       const aclTensor* dxOut, const aclTensor* dgammaOut);
 
 constexpr int64_t kFastLayerNormMaxWidth = 583'705'600;
-constexpr double kSmallestDivisor = 0x1p-20;  // as in the portable back end
+constexpr int64_t kFastLayerNormElementLimit = int64_t{1} << 32;  // its offsets have 32 bits
+constexpr double kSmallestDivisor = 0x1p-20;                      // as in the portable back end
 
 struct Rows {
   Rows(const Tensor& tensor, IntArrayRef shape)
@@ -73,7 +74,8 @@ std::tuple<Tensor, Tensor> norm(const Tensor& input, const OptionalTensor& weigh
     aclnnRmsNorm(rows.of(x), gamma, eps, rows.of(y), rows.column(stats, 0));
   } else {
     // aclnnLayerNorm rounds its statistics to the weight's dtype, whatever the dtype of their tensors.
-    const bool fast = aclnnFastLayerNorm.is_usable() && rows.width <= kFastLayerNormMaxWidth;
+    const bool fast = aclnnFastLayerNorm.is_usable() && rows.width <= kFastLayerNormMaxWidth &&
+                      x.numel() < kFastLayerNormElementLimit;
     const ScalarType parameters = fast ? parameter_dtype(x, weight, bias) : at::kFloat;
     (fast ? aclnnFastLayerNorm : aclnnLayerNorm)(rows.of(x), rows.width,
                                                  rows.parameter(weight, 1, parameters, x),

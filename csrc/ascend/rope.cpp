@@ -21,22 +21,27 @@ bool fits_fused_rope(const Tensor& x, const Tensor& cos) {
   return x.size(3) < kRopeWidthLimit;
 }
 
-Tensor quarter_turn(const Tensor& x) {
-  const int64_t half = x.size(-1) / 2;
-  return at::cat({-x.slice(-1, half), x.slice(-1, 0, half)}, -1);
+Tensor swap_halves(const Tensor& x, bool negate_upper = false) {
+  const Tensor lower = x.slice(-1, 0, x.size(-1) / 2), upper = x.slice(-1, x.size(-1) / 2);
+  return at::cat({negate_upper ? -upper : upper, lower}, -1);
+}
+
+// The gradient operator steps from one position to the next by a 16-bit count of 32-byte blocks.
+bool fits_fused_adjoint(const Tensor& x, const Tensor& cos) {
+  const int64_t positions = cos.size(0) * cos.size(1);
+  return x.nbytes() / positions / 32 <= std::numeric_limits<uint16_t>::max();
 }
 
 // `x` has four dimensions. The tables have its dtype and width, and its size on axis 0 or 1: the operator
 // guesses the layout from the sizes that differ, so a longer table would give wrong values and no error.
 Tensor rotate(const Tensor& x, const Tensor& cos, const Tensor& sin, bool adjoint) {
   const ScalarType dtype = x.scalar_type();
-  const bool usable =
-      adjoint ? aclnnRotaryPositionEmbeddingGrad.is_usable() : aclnnRotaryPositionEmbedding.is_usable();
-  if (!usable || !fits_fused_rope(x, cos)) {
+  const bool fused = aclnnRotaryPositionEmbedding.is_usable() && fits_fused_rope(x, cos);
+  if (adjoint && !(fused && aclnnRotaryPositionEmbeddingGrad.is_usable() && fits_fused_adjoint(x, cos)))
+    return rotate(x, cos, -swap_halves(sin), /*adjoint=*/false);
+  if (!fused) {
     const Tensor wide = cast(x, at::kFloat);
-    const Tensor rotated =
-        adjoint ? wide * cos - quarter_turn(wide * sin) : wide * cos + quarter_turn(wide) * sin;
-    return cast(rotated, dtype).contiguous();
+    return cast(wide * cos + swap_halves(wide, /*negate_upper=*/true) * sin, dtype).contiguous();
   }
   const Tensor output = empty(x.sizes(), dtype, x);
   if (adjoint) {  // without `x` it computes no gradients of the tables, but still wants tensors for them

@@ -1,6 +1,6 @@
 #include "stream.h"
 
-#include <ATen/Context.h>
+#include <ATen/ATen.h>
 #include <torch_npu/csrc/core/npu/NPUCachingAllocator.h>
 #include <torch_npu/csrc/core/npu/NPUFunctions.h>
 #include <torch_npu/csrc/core/npu/NPUGraphsUtils.h>
@@ -25,16 +25,14 @@ void follow_core_limit(bool (*stream_changed)(aclrtStream), void* stream) {
   check_status(use(stream), "aclrtUseStreamResInCurrentThread");
 }
 
-// CANN picks its kernels by this option, which torch_npu updates only when it next plans an op itself.
+// CANN picks its kernels by an option that torch_npu updates only when it next runs an op itself. Setting it
+// here would leave torch_npu's own record of it stale.
 void switch_on_determinism(const c10_npu::NPUStream& stream) {
   static const auto get = require_runtime_symbol<int(int, int64_t*)>("aclrtGetSysParamOpt");
-  static const auto set = require_runtime_symbol<int(int, int64_t)>("aclrtSetSysParamOpt");
-  static const auto set_in_context = require_runtime_symbol<int(int, int64_t)>("aclrtCtxSetSysParamOpt");
   int64_t level = 0;
   if (get(ACL_OPT_DETERMINISTIC, &level) == 0 && level > 0) return;
-  stream.stream();  // empties the host's queue, whose older ops would switch it off again
-  check_status(set(ACL_OPT_DETERMINISTIC, 1), "aclrtSetSysParamOpt");
-  check_status(set_in_context(ACL_OPT_DETERMINISTIC, 1), "aclrtCtxSetSysParamOpt");
+  at::empty({1}, at::TensorOptions(at::kFloat).device(stream.device())).zero_();
+  stream.stream();  // waits for the host's queue, not for the device
 }
 
 }  // namespace

@@ -1,0 +1,178 @@
+"""Where torch_npu calls an operator too, CANN gets the same arguments from it and from us.
+
+torch_npu's calls are proven on hardware. Each difference that a test allows is deliberate.
+"""
+
+import dataclasses
+
+import cann
+import pytest
+import torch
+import torch_npu
+
+import apex.npu
+from ascend.support import randn
+
+ops = torch.ops.apex
+pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+
+
+def arguments(operator, call):
+    with cann.trace() as trace:
+        call()
+    return trace.call(operator).args
+
+
+def assert_same(operator, theirs, ours, *, differing=(), statistics=(), our_operator=None):
+    """`statistics` are rows of one tensor here, and tensors of their own in torch_npu."""
+    theirs, ours = arguments(operator, theirs), arguments(our_operator or operator, ours)
+    for name in statistics:
+        ours[name] = dataclasses.replace(ours[name], offset=0, storage_shape=theirs[name].storage_shape)
+    assert {name for name in theirs if theirs[name] != ours[name]} == set(differing), (theirs, ours)
+    return theirs, ours
+
+
+def check_layer_norm(our_operator, dtype, parameter_dtype):
+    x, (weight, bias) = randn(6, 32, dtype=dtype), randn(2, 32, dtype=parameter_dtype)
+    assert_same(
+        "aclnnLayerNorm",
+        lambda: torch.native_layer_norm(x, [32], weight, bias, 1e-3),
+        lambda: ops.norm(x, weight, bias, [32], 1e-3, False, dtype),
+        statistics=["meanOutOptional", "rstdOutOptional"],
+        our_operator=our_operator,
+    )
+
+
+def test_layer_norm(dtype):
+    """torch_npu gives the two operators one argument list. test_older_cann covers our aclnnLayerNorm."""
+    check_layer_norm("aclnnFastLayerNorm", dtype, dtype)
+
+
+def test_layer_norm_backward(dtype):
+    x, grad, (weight, bias) = randn(6, 32, dtype=dtype), randn(6, 32, dtype=dtype), randn(2, 32, dtype=dtype)
+    _, mean, rstd = torch.native_layer_norm(x, [32], weight, bias, 1e-3)
+    stats = ops.norm(x, weight, bias, [32], 1e-3, False, dtype)[1]
+    # The operator never reads the bias. Its docs want the gradients in the weight's dtype, not torch_npu's float32.
+    _, ours = assert_same(
+        "aclnnLayerNormBackward",
+        lambda: torch.ops.aten.native_layer_norm_backward(
+            grad, x, [32], mean, rstd, weight, bias, [True] * 3
+        ),
+        lambda: ops.norm_backward(grad, x, stats, weight, bias, [32], False, False, dtype, [True] * 2),
+        statistics=["mean", "rstd"],
+        differing=["biasOptional", *(["gradWeightOut", "gradBiasOut"] if dtype != torch.float32 else [])],
+    )
+    assert ours["biasOptional"] is None and ours["gradWeightOut"].dtype == ours["gradBiasOut"].dtype == dtype
+
+
+def test_rms_norm(dtype):
+    x, weight = randn(32, 7, dtype=dtype).t()[1:], randn(32, dtype=dtype)  # strided, and at an offset
+    assert_same(
+        "aclnnRmsNorm",
+        lambda: torch_npu.npu_rms_norm(x, weight, 1e-3),
+        lambda: ops.norm(x, weight, None, [32], 1e-3, True, dtype),
+    )
+
+
+def test_rms_norm_backward(dtype):
+    x, grad, weight, rstd = (
+        randn(6, 32, dtype=dtype),
+        randn(6, 32, dtype=dtype),
+        randn(32, dtype=dtype),
+        randn(6, 1),
+    )
+    assert_same(
+        "aclnnRmsNormGrad",
+        lambda: torch.ops.npu.npu_rms_norm_backward(grad, x, weight, rstd),
+        lambda: ops.norm_backward(grad, x, rstd.t(), weight, None, [32], True, False, dtype, [True, False]),
+    )
+
+
+def test_rope(dtype):
+    t, (cos, sin) = randn(5, 2, 3, 64, dtype=dtype), randn(2, 5, 1, 1, 64, dtype=dtype)
+    assert_same(
+        "aclnnRotaryPositionEmbedding",
+        lambda: torch_npu.npu_rotary_mul(t, cos, sin),
+        lambda: ops.rope(t, cos, sin, None, False, False),
+    )
+
+
+def test_rope_backward(dtype):
+    t, (cos, sin) = randn(5, 2, 3, 64, dtype=dtype), randn(2, 5, 1, 1, 64, dtype=dtype)
+    assert_same(
+        "aclnnRotaryPositionEmbeddingGrad",
+        lambda: torch.ops.npu.npu_rotary_mul_backward(t, t, cos, sin),
+        lambda: ops.rope(t, cos, sin, None, False, True),
+    )
+
+
+@pytest.mark.parametrize(("operator", "function"), [("aclnnCos", torch.cos), ("aclnnSin", torch.sin)])
+def test_rope_tables(dtype, operator, function):
+    t, angles = randn(5, 2, 3, 64, dtype=dtype), randn(5, 1, 1, 64)
+    out = torch.empty_like(angles, dtype=dtype)
+    assert_same(
+        operator, lambda: function(angles, out=out), lambda: ops.rope(t, angles, None, None, False, False)
+    )
+
+
+def test_cast(dtype):
+    x = randn(2, 3, 32, dtype=torch.half)
+    with cann.trace() as trace:
+        ops.norm(x, None, None, [32], 1e-3, True, dtype)
+    assert trace.calls[0].args == arguments("aclnnCast", lambda: torch_npu.npu_dtype_cast(x, torch.float32))
+
+
+def test_softmax(dtype):
+    x = randn(2, 3, 4, 5000, dtype=dtype)
+    assert_same("aclnnSoftmax", lambda: x.softmax(-1), lambda: ops.softmax(x, None, 1.0, False))
+    assert_same(
+        "aclnnSoftmaxBackward",
+        lambda: torch._softmax_backward_data(x, x, -1, dtype),
+        lambda: ops.softmax_backward(x, x, 1.0, False),
+    )
+
+
+def test_dense(dtype):
+    x, weight, bias = randn(6, 32, dtype=dtype), randn(8, 32, dtype=dtype), randn(8, dtype=dtype)
+    assert_same(
+        "aclnnAddmm", lambda: torch_npu.npu_linear(x, weight, bias), lambda: ops.dense(x, weight, bias, False)
+    )
+    assert_same("aclnnMm", lambda: torch_npu.npu_linear(x, weight), lambda: ops.dense(x, weight, None, False))
+
+
+def test_dense_obeys_allow_hf32(dtype):
+    x = randn(6, 32, dtype=dtype)
+    torch.npu.matmul.allow_hf32 = True
+    try:
+        assert arguments("aclnnMm", lambda: ops.dense(x, x, None, True))["cubeMathType"] == 3
+    finally:
+        torch.npu.matmul.allow_hf32 = False
+
+
+def test_gelu(dtype):
+    x, weight, y = randn(6, 32, dtype=dtype), randn(8, 32, dtype=dtype), randn(6, 8, dtype=dtype)
+    assert_same(
+        "aclnnGeluV2",
+        lambda: torch_npu.npu_gelu(y, approximate="tanh"),
+        lambda: ops.dense(x, weight, None, True),
+    )
+    assert_same(
+        "aclnnGeluBackwardV2",
+        lambda: torch.ops.npu.npu_gelu_backward(y, y, approximate="tanh"),
+        lambda: ops.dense_backward(y, x, weight, y, [True] * 3),
+    )
+
+
+def test_weight_gradient(dtype):
+    total, grad, x = randn(8, 32), randn(6, 8, dtype=dtype), randn(6, 32, dtype=dtype)
+    assert_same(
+        "aclnnInplaceAddmm",
+        lambda: total.addmm_(grad.t(), x),
+        lambda: ops.accumulate_weight_grad(total, grad, x),
+    )
+
+
+@pytest.mark.parametrize("rank", range(7))
+def test_descriptors_of_each_rank(dtype, rank):
+    x, out = randn(3, *[2] * rank, dtype=dtype)[1], randn(*[2] * rank, dtype=dtype)
+    assert_same("aclnnAbs", lambda: torch.abs(x, out=out), lambda: apex.npu.operator("Abs")(x, out))
