@@ -357,6 +357,13 @@ def test_an_output_can_be_changed_in_place(name):
     module(*inputs).mul_(2)
 
 
+def test_cached_rope_needs_both_tables():
+    t, cos, _ = CASES["fused_apply_rotary_pos_emb_cached"].inputs()
+    for name in ("fused_apply_rotary_pos_emb_cached", "FusedRoPECachedFunc"):
+        with pytest.raises(RuntimeError, match="sin_ is None, but must be a tensor"):
+            CASES[name].module()(t, cos, None)
+
+
 def test_softmax_constructor_errors():
     def error(*args):
         with pytest.raises((RuntimeError, ValueError)) as caught:

@@ -24,5 +24,15 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
         raise shape_error(name, tensor, f"have shape {list(shape)}")
 
 
+def check_writable(name: str, tensor: Tensor) -> None:
+    strides = tensor.stride()
+    if (
+        0 in strides
+        and tensor.numel()
+        and any(n > 1 and not s for n, s in zip(tensor.shape, strides, strict=True))
+    ):
+        raise RuntimeError(f"{name} is expanded, but must own each element it has")
+
+
 def shape_error(name: str, tensor: Tensor, wanted: str) -> RuntimeError:
     return RuntimeError(f"{name} has shape {list(tensor.shape)}, but must {wanted}")

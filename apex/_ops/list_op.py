@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from apex import _backends
 from apex._backends import portable
-from apex._ops.checks import check_float, check_shape, shape_error
+from apex._ops.checks import check_float, check_shape, check_writable, shape_error
 from apex._ops.op import Op, is_plain, needs_formula
 
 PLAIN_TYPES = {Tensor, torch.nn.Parameter}
@@ -180,8 +180,8 @@ class ListOp(Op):
             for (position, name), tensor in zip(names, row, strict=True):
                 check_float(f"{name}[{index}]", tensor.dtype)
                 self._check_place(f"{name}[{index}]", tensor, args)
-                if position in self.written and 0 in tensor.stride() and _repeats_elements(tensor):
-                    raise RuntimeError(f"{name}[{index}] is expanded, but must own each element it has")
+                if position in self.written:
+                    check_writable(f"{name}[{index}]", tensor)
             for (_, name), tensor in zip(names, row, strict=True):
                 # Like Apex, take a flat buffer beside a shaped tensor where the order is beyond doubt.
                 if tensor.shape != first.shape and (
@@ -208,6 +208,8 @@ class ListOp(Op):
             self._check_place(name, tensor, args)
             if tensor.is_complex():
                 raise RuntimeError(f"{name} has dtype {tensor.dtype}, but must be real")
+            if tensor.is_floating_point():
+                check_float(name, tensor.dtype)
             if name == self.per_row:
                 check_shape(name, tensor, [len(args[0])])
             elif tensor.numel() != 1:
@@ -219,12 +221,6 @@ class ListOp(Op):
 
     def _autograd_kernel(self, *args: Any) -> Any:
         return self.formula(*args) if needs_formula() else self._below_autograd(*args)
-
-
-def _repeats_elements(tensor: Tensor) -> bool:
-    return tensor.numel() > 0 and any(
-        size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
 
 
 def _contiguous(tensor: Tensor) -> Tensor:

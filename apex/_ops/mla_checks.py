@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from apex._backends import mla
-from apex._ops.checks import check_dtype, check_shape, shape_error
+from apex._ops.checks import check_dtype, check_shape, check_writable, shape_error
 
 DTYPES = (torch.float16, torch.bfloat16)
 # Up to here the sum of a row's int8 products, offset included, fits an int32.
@@ -124,9 +124,7 @@ def _check_writable(name: str, cache: Tensor | None) -> None:
     if cache.requires_grad:
         raise RuntimeError(f"{name} requires a gradient, but must not: it is written in place")
     if not cache.is_contiguous():
-        for size, stride in zip(cache.shape, cache.stride(), strict=True):
-            if size > 1 and stride == 0:
-                raise RuntimeError(f"{name} is expanded, but each of its elements must have its own memory")
+        check_writable(name, cache)
 
 
 def check_call(*args: Any) -> None:

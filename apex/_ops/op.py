@@ -41,6 +41,10 @@ def needs_grad(tensors: Sequence[Tensor | None]) -> bool:
     return False
 
 
+def _missing(name: str) -> RuntimeError:
+    return RuntimeError(f"{name} is None, but must be a tensor")
+
+
 class Op:
     """One `torch.ops.apex` operator. Every back end has a function of its name and arguments.
 
@@ -61,6 +65,7 @@ class Op:
         _LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)
         self.overload = getattr(torch.ops.apex, self.name).default
         self.tensor_names = [a.name for a in self.overload._schema.arguments if "Tensor" in str(a.type)]
+        self.required_names = {a.name for a in self.overload._schema.arguments if str(a.type) == "Tensor"}
         self.tensor_count = len(self.tensor_names)
         _LIBRARY.impl(self.name, self.kernel, "CompositeExplicitAutograd")
         _LIBRARY.impl(self.name, self._meta_kernel, "Meta")
@@ -100,10 +105,14 @@ class Op:
         return self.overload(*args)
 
     def select_backend(self, args: tuple[Any, ...]) -> Any:
+        if args[0] is None:
+            raise _missing(self.tensor_names[0])
         device = args[0].device
         backend = _backends.by_device[device]
         for name, tensor in zip(self.tensor_names, args):  # noqa: B905  (strict= costs 0.1 µs)
             if tensor is None:
+                if name in self.required_names:  # torch lets None through as an undefined tensor
+                    raise _missing(name)
                 continue
             if tensor.device != device:
                 raise RuntimeError(
@@ -118,6 +127,8 @@ class Op:
 
     def _meta_kernel(self, *args: Any) -> Any:
         for name, tensor in zip(self.tensor_names, args, strict=False):
+            if tensor is None and name in self.required_names:
+                raise _missing(name)
             if tensor is not None and not tensor.is_meta:  # one meta tensor is enough to land here
                 raise RuntimeError(f"{name} is on {tensor.device}, but other arguments are on meta")
         self.check(*args)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from apex._ops.checks import check_dtype, check_float, check_shape, shape_error
+from apex._ops.checks import check_dtype, check_float, check_shape, check_writable, shape_error
 from apex._ops.op import Op
 
 
@@ -19,6 +19,7 @@ def _check(main_grad: Tensor, grad: Tensor, input: Tensor) -> None:
     if grad.dim() != 2 or grad.shape[0] != input.shape[0]:
         raise shape_error("grad", grad, f"be [the input's {input.shape[0]} rows, out_features]")
     check_shape("main_grad", main_grad, (grad.shape[1], input.shape[1]))
+    check_writable("main_grad", main_grad)
 
 
 class _AccumulatingOp(Op):
@@ -27,6 +28,7 @@ class _AccumulatingOp(Op):
     def kernel(self, *args: Any) -> None:
         main_grad, *factors = args
         self.select_backend(args)  # refuses a tensor that has no storage to compare
+        check_writable("main_grad", main_grad)  # which its contiguous copy would pass
         storage = main_grad.untyped_storage()
         factors = [tensor.clone() if tensor.untyped_storage() is storage else tensor for tensor in factors]
         total = main_grad.contiguous()

@@ -12,6 +12,12 @@ from apex._ops.autograd import ApexFunction, Gradients, one_per_input
 from apex._ops.rope import rope, rope_2d
 
 
+def _sines(sin_: Tensor | None) -> Tensor:
+    if sin_ is None:  # the op would take the cosines for angles
+        raise RuntimeError("sin_ is None, but must be a tensor")
+    return sin_
+
+
 def fused_apply_rotary_pos_emb(t: Tensor, freqs: Tensor, transpose_output_memory: bool = False) -> Tensor:
     """Rotate `t` [sequence, batch, heads, channels] by the angles `freqs` [sequence, 1, 1, width].
 
@@ -24,7 +30,7 @@ def fused_apply_rotary_pos_emb_cached(
     t: Tensor, cos_: Tensor, sin_: Tensor, transpose_output_memory: bool = False
 ) -> Tensor:
     """As `fused_apply_rotary_pos_emb`, given the cosines and sines of the angles."""
-    return rope(t, cos_, sin_, None, transpose_output_memory, False)
+    return rope(t, cos_, _sines(sin_), None, transpose_output_memory, False)
 
 
 def fused_apply_rotary_pos_emb_thd(t: Tensor, cu_seqlens: Tensor, freqs: Tensor) -> Tensor:
@@ -63,7 +69,7 @@ class FusedRoPECachedFunc(_RoPEFunction):
     def forward(
         ctx: Any, t: Tensor, cos_: Tensor, sin_: Tensor, transpose_output_memory: bool = False
     ) -> Tensor:
-        return rope.forward(ctx, t, cos_, sin_, None, transpose_output_memory, False)
+        return rope.forward(ctx, t, cos_, _sines(sin_), None, transpose_output_memory, False)
 
 
 class FusedRoPETHDFunc(ApexFunction):
