@@ -6,7 +6,10 @@ The build runs this file too, so it imports nothing of ours.
 import importlib.metadata
 import re
 
-BUILD_COMMAND = "APEX_TARGET=ascend pip install --no-build-isolation --no-deps --force-reinstall ."
+BUILD_COMMAND = (
+    "pip install 'setuptools>=77' ninja && "
+    "APEX_TARGET=ascend pip install --no-build-isolation --no-deps --force-reinstall ."
+)
 
 
 def installed() -> tuple[str, str]:
