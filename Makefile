@@ -4,7 +4,7 @@ PYTHON := $(VENV)/bin/python
 PYTEST := $(PYTHON) -m pytest -q
 export PYTHONPATH := $(CURDIR):$(CURDIR)/shims
 
-.PHONY: build demo wheel bench lint test test-cpu test-slow
+.PHONY: build demo wheel bench lint test test-cpu test-npu test-npu-sanitized test-slow
 
 $(VENV)/ready: requirements-dev.txt
 	python3 -m venv $(VENV)
@@ -29,10 +29,19 @@ lint: $(VENV)/ready
 	$(VENV)/bin/mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $$(git ls-files '*.cpp' '*.h')
 
-test: test-cpu
+test: test-cpu test-npu
 
 test-cpu: build
 	OMP_WAIT_POLICY=passive $(PYTEST) -n 2 tests/test_*.py
 
+# On the emulated CANN: the op tests, then those of the Ascend back end and of the emulator itself.
+NPU_PYTEST = VENV=$(VENV) OMP_NUM_THREADS=1 tests/cann/run pytest -q --target npu
+test-npu: build
+	$(NPU_PYTEST) -n 2 tests/test_*.py tests/ascend tests/cann
+
+test-npu-sanitized: build
+	VENV=$(VENV) tests/ascend/sanitized pytest -q -n 2 --target npu tests/test_*.py tests/ascend
+
 test-slow: build
 	$(PYTEST) -m slow tests/test_*.py
+	$(NPU_PYTEST) -m slow tests/ascend

@@ -49,5 +49,8 @@ setup(
     py_modules=[path.stem for path in Path("shims").glob("*.py")],
     ext_modules=extensions,
     cmdclass={"build_ext": BuildExtensions},
-    options={} if target == "ascend" else {"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={
+        "build": {"build_base": f"build/wheels/{local_version}"},  # a wheel takes all that its folder holds
+        "bdist_wheel": {"py_limited_api": target != "ascend" and "cp310"},
+    },
 )
