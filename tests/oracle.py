@@ -160,3 +160,10 @@ def with_layout(values, layout):
 
 def randn(*shape, dtype=torch.float32, layout="contiguous", grad=False):
     return with_layout(torch.randn(shape).to(dtype), layout).detach().requires_grad_(grad)
+
+
+def saved_by(function):
+    """Its result, and the tensors that autograd kept for backward."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        return function(), saved

@@ -76,7 +76,7 @@ class ColumnSums {
   void write(const Buffer& to) const;
 
  private:
-  static constexpr int kRowsPerFlush = 256;
+  static constexpr int kRowsPerFlush = 128;
   struct alignas(kCacheLine) Part {
     Scratch<float> recent;
     std::vector<double> earlier;
