@@ -8,6 +8,7 @@ except ImportError as error:
     ) from error
 
 from .dense import beats_torch_linear, dense, dense_backward
+from .mla import mla_preprocess
 from .norm import norm, norm_backward
 from .rope import rope, rope_2d
 from .softmax import softmax, softmax_backward
