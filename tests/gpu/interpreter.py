@@ -2,11 +2,12 @@
 
 `install()` must run before anything imports Triton. The interpreter then
 - rounds to the nearest bfloat16 and multiplies bfloat16 matrices, as a GPU does;
-- refuses an access outside the launch's tensors;
+- refuses an access outside the launch's tensors, and a sum or product that overflows 32 bits;
 - refuses an address that one program writes and another reads or writes, as their order is undefined;
 - fills what a masked load without `other` skips with NaN or -1, as that is undefined too.
 """
 
+import dataclasses
 import functools
 import os
 import threading
@@ -90,6 +91,13 @@ def install():
                 return TensorHandle(_widen(source.data), tl.float32)
             return super().cast_impl(source, target)
 
+        def binary_op(self, left, right, operation):
+            result = super().binary_op(left, right, operation)
+            if result.data.dtype == np.int32 and operation in (np.add, np.subtract, np.multiply):
+                exact = operation(left.data, right.data, dtype=np.int64)
+                assert (result.data == exact).all(), "a 32-bit integer overflows"
+            return result
+
         def create_dot(self, a, b, accumulator, *options):
             if a.dtype == tl.bfloat16:
                 a, b = self.cast_impl(a, tl.float32), self.cast_impl(b, tl.float32)
@@ -120,6 +128,12 @@ def install():
 
     builder = interpreter.interpreter_builder
     builder.__class__ = Builder
+    # Two thirds of the time would go on an overflow check that is never raised, and on types never read.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    tl.core._type_for_tuple_values = lambda values, fields=None: None
+    numpy_dtype = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda t: numpy_dtype(tl.uint64 if t.scalar.is_ptr() else t.scalar)
+
     run_grid, patch_language = GridExecutor.__call__, interpreter._patch_lang
     patched, one_at_a_time = [], threading.Lock()
 

@@ -42,10 +42,13 @@ class Gpu(NamedTuple):
     shared_bytes: int  # that one program may use
 
 
+INTERPRETER = Gpu("interpreter", processors=2, warp_size=32, shared_bytes=227 * 1024)
+
+
 @functools.cache
 def describe(device: torch.device) -> Gpu:
     if not isinstance(tl.cdiv, triton.JITFunction):  # TRITON_INTERPRET=1
-        return Gpu("interpreter", processors=2, warp_size=32, shared_bytes=227 * 1024)
+        return INTERPRETER
     if device.type == "cpu":
         raise RuntimeError("the triton back end got cpu tensors, which it takes only with TRITON_INTERPRET=1")
     with torch.cuda.device(-1 if device.index is None else device.index):
