@@ -110,10 +110,12 @@ def absent_gpu(name):
     finally:
         driver.set_active(None)
         max_shared_mem.cache_clear()
-        for plans in _plan_caches():
-            plans.cache_clear()
+        forget_plans()
 
 
-def _plan_caches():
-    modules = [module for name, module in sys.modules.items() if name.startswith("apex._backends.triton.")]
-    return [value for module in modules for value in vars(module).values() if hasattr(value, "cache_clear")]
+def forget_plans():
+    for name, module in list(sys.modules.items()):
+        if name.startswith("apex._backends.triton."):
+            for value in vars(module).values():
+                if hasattr(value, "cache_clear"):
+                    value.cache_clear()

@@ -16,6 +16,8 @@ import warnings
 import numpy as np
 import torch
 
+most_programs = 2**31  # lowered, only the end of each grid runs, so that a huge tensor is barely touched
+
 
 class Sanitizer:
     """Watches the memory of one launch."""
@@ -82,6 +84,13 @@ def install():
 
     class Builder(InterpreterBuilder):
         sanitizer = None
+        skipped = 0  # programs at the start of the grid
+
+        def create_get_program_id(self, axis):
+            return TensorHandle(np.array([self.grid_idx[axis] + self.skipped], np.int32), tl.int32)
+
+        def create_get_num_programs(self, axis):
+            return TensorHandle(np.array([self.grid_dim[axis] + self.skipped], np.int32), tl.int32)
 
         def cast_impl(self, source, target):
             pair = source.dtype.scalar, target.scalar
@@ -123,7 +132,7 @@ def install():
             return super().create_masked_store(pointers, values, mask, *options)
 
         def watch(self, log, pointers, mask, itemsize):
-            program = np.ravel_multi_index(self.grid_idx, self.grid_dim)
+            program = self.grid_idx[0]
             self.sanitizer.access(log, program, pointers.data[mask.data.astype(bool)], itemsize)
 
     builder = interpreter.interpreter_builder
@@ -149,6 +158,8 @@ def install():
         with one_at_a_time, np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "All-NaN")
             builder.sanitizer = Sanitizer([a for a in arguments if isinstance(a, torch.Tensor)])
+            builder.skipped = max(0, self.grid[0] - most_programs)
+            self.grid = (self.grid[0] - builder.skipped,)
             run_grid(self, *arguments, **named)
             builder.sanitizer.check_races()
 

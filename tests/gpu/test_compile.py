@@ -4,9 +4,10 @@ import re
 
 import pytest
 import torch
-from absent_gpu import MODELS, absent_gpu
+from gpu.absent_gpu import MODELS, absent_gpu
 from torch import bfloat16, float16, float32
 
+from apex._backends import mla as mla_layout
 from apex._backends import triton as backend
 
 
@@ -72,6 +73,37 @@ def weight_grad(outs, ins, dtype=bfloat16, rows=4096):
     return lambda: backend.accumulate_weight_grad(empty(outs, ins, dtype=float32), grad, input)
 
 
+def mla(tokens, cache_mode, quant_mode, dtype=bfloat16, heads=128, hidden=7168, nz_wuk=False):
+    def like_input(*shape):
+        return empty(*shape, dtype=dtype)
+
+    def call():
+        a = dict.fromkeys(mla_layout.Arguments._fields)
+        weight_dtype = dtype if quant_mode == mla_layout.UNQUANT else torch.int8
+        strip = mla_layout.strip_width(weight_dtype)
+        for i, name, rows, columns in ((0, "wdqkv", 2112, hidden), (1, "wuq", heads * 192, 1536)):
+            a[f"gamma{i}"] = a[f"beta{i}"] = like_input(columns)
+            a[name] = empty(1, -(-columns // strip), rows, strip, dtype=weight_dtype)
+            if quant_mode != mla_layout.UNQUANT:
+                a[f"descale{i}"] = empty(rows, dtype=mla_layout.descale_dtype(dtype, quant_mode))
+            if quant_mode == mla_layout.PER_TENSOR_ASYMM:
+                a[f"quant_scale{i}"], a[f"quant_offset{i}"] = like_input(1), empty(1, dtype=torch.int8)
+                a[f"bias{i}"] = empty(rows, dtype=torch.int32)
+        if cache_mode == mla_layout.INT8_NZCACHE:
+            a["ctkv_scale"], a["q_nope_scale"] = like_input(1), like_input(heads)
+        layouts = mla_layout.cache_layouts(1000, 128, cache_mode, dtype)
+        for name, (shape, cache_dtype) in zip(("kv_cache", "kv_cache_rope"), layouts, strict=False):
+            a[name] = empty(*shape, dtype=cache_dtype)
+        a |= {"input": like_input(tokens, hidden), "gamma2": like_input(512)}
+        a |= {"cos": like_input(tokens, 64), "sin": like_input(tokens, 64)}
+        a["wuk"] = like_input(heads, 32, 128, 16) if nz_wuk else like_input(heads, 128, 512)
+        a["slotmapping"] = empty(tokens, dtype=torch.int32)
+        a |= {"cache_mode": cache_mode, "quant_mode": quant_mode, "epsilon": 1e-6}
+        backend.mla_preprocess(*a.values())
+
+    return call
+
+
 # The shapes of common models.
 MAIN = {
     **{f"rms-{width}": norm(width, True) for width in (128, 1024, 2048, 4096, 7168, 16384, 32768, 65536)},
@@ -94,6 +126,10 @@ MAIN = {
     "dense-gelu": dense(4096, True),
     "dense-gelu-fp32": dense(3072, True, float32),
     "dense-bias": dense(4096, False),
+    "mla-decode": mla(4, 0, 0, float16),
+    "mla-batch": mla(128, 1, 2),
+    "mla-prefill": mla(1024, 2, 1, nz_wuk=True),
+    "mla-unquantised": mla(1024, 3, 3),
     "weight-grad": weight_grad(12288, 4096),
 }
 OTHER = {
@@ -113,6 +149,7 @@ OTHER = {
     "rope-odd": rope(3, 7, 2, packed=True),
     "rope-wide": rope(2, 4096, 2048),
     "rope-2^31-tokens": rope(1, 2, 2, length=2**31),
+    "mla-odd": mla(3, 1, 0, heads=3, hidden=10001),
     "dense-odd": dense(1001, True),
     "weight-grad-odd": weight_grad(101, 33, float16),
     "dense-2^31-rows": dense(2, True, rows=2**31),
@@ -146,6 +183,12 @@ def test_main_shapes_load_128_bits_and_do_not_spill(case):
         assert narrow <= NARROW_SHARE.get(launched.name, 0.25), launched.name
 
 
+@pytest.mark.parametrize(("model", "instruction"), [("sm_80", "IMMA"), ("sm_90", "IGMMA")])
+def test_int8_products_run_on_the_tensor_cores(model, instruction):
+    _, down, _, queries = launches(MAIN["mla-prefill"], model)
+    assert instruction in down.sass() and instruction in queries.sass()
+
+
 @pytest.mark.parametrize(
     "family",
     [
@@ -154,8 +197,9 @@ def test_main_shapes_load_128_bits_and_do_not_spill(case):
         lambda n: softmax(2048 - 8 * n, True, True),
         lambda n: rope(8, 64, 64, length=n),
         lambda n: dense(256, True, rows=1024 + n),
+        lambda n: mla(1000 + n, 3, 3),
     ],
-    ids=["norm", "softmax-queries", "softmax-keys", "rope", "dense"],
+    ids=["norm", "softmax-queries", "softmax-keys", "rope", "dense", "mla"],
 )
 def test_a_new_batch_or_length_compiles_nothing(family):
     kernels = [[launched.kernel for launched in launches(family(n))] for n in (1, 2, 15, 16, 17, 48)]

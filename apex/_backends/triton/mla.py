@@ -46,7 +46,9 @@ def _rstd(squares: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr) -> tl.ten
 def _affine(
     x: tl.tensor, gamma_ptr: tl.tensor, beta_ptr: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    return x * load_floats(gamma_ptr + column, column < WIDTH) + load_floats(beta_ptr + column, column < WIDTH)
+    return x * load_floats(gamma_ptr + column, column < WIDTH) + load_floats(
+        beta_ptr + column, column < WIDTH
+    )
 
 
 @kernel
@@ -77,7 +79,9 @@ def _mla_quantise_input(
     lowest, highest, nans = 0.0, 0.0, 0.0
     for start in range(0, DEPTH, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        y = _affine(load_floats(input_ptr + column, column < HIDDEN) * rstd, gamma_ptr, beta_ptr, column, HIDDEN)
+        y = _affine(
+            load_floats(input_ptr + column, column < HIDDEN) * rstd, gamma_ptr, beta_ptr, column, HIDDEN
+        )
         lowest, highest, nans = widen_range(y, lowest, highest, nans)
     multiplier, offset = choose_quantisation(
         lowest, highest, nans, quant_scale_ptr, quant_offset_ptr, token_ptr + 2 * token, MODE
@@ -85,7 +89,9 @@ def _mla_quantise_input(
 
     for start in range(0, DEPTH, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        y = _affine(load_floats(input_ptr + column, column < HIDDEN) * rstd, gamma_ptr, beta_ptr, column, HIDDEN)
+        y = _affine(
+            load_floats(input_ptr + column, column < HIDDEN) * rstd, gamma_ptr, beta_ptr, column, HIDDEN
+        )
         codes = encode(y, multiplier, offset, MODE)
         if MODE == PER_TENSOR and DEPTH > HIDDEN:  # the one mode that would keep the padding's offset
             codes = tl.where(column < HIDDEN, codes, 0)
@@ -124,11 +130,17 @@ def _mla_down(
     products, weight_sums = zero_products(TOKENS, _COLUMN_BLOCK, MODE), zero_products(1, _COLUMN_BLOCK, MODE)
     for step in range(part, (DEPTH + STEP - 1) // STEP, parts):
         start = step * STEP
-        codes = tl.load(codes_ptr + start, mask=(token < tokens) & (depth[None, :] < DEPTH - start), other=0.0)
-        weight = tl.load(weight_ptr + start.to(tl.int64) * DOWN, mask=depth[:, None] < DEPTH - start, other=0.0)
+        codes = tl.load(
+            codes_ptr + start, mask=(token < tokens) & (depth[None, :] < DEPTH - start), other=0.0
+        )
+        weight = tl.load(
+            weight_ptr + start.to(tl.int64) * DOWN, mask=depth[:, None] < DEPTH - start, other=0.0
+        )
         products, weight_sums = accumulate(products, weight_sums, codes, weight, MODE)
     products = remove_offset(products, weight_sums, token_ptr + 2 * tl.minimum(token, tokens - 1), MODE)
-    tl.store(products_ptr + (part.to(tl.int64) * tokens + token) * DOWN + column, products, mask=token < tokens)
+    tl.store(
+        products_ptr + (part.to(tl.int64) * tokens + token) * DOWN + column, products, mask=token < tokens
+    )
 
 
 @triton.jit
@@ -144,7 +156,9 @@ def _load_down(
 ) -> tl.tensor:
     products = tl.load(products_ptr + column)
     for part in tl.static_range(1, _MOST_PARTS):
-        products += tl.load(products_ptr + tokens.to(tl.int64) * (part * DOWN) + column, mask=part < parts, other=0)
+        products += tl.load(
+            products_ptr + tokens.to(tl.int64) * (part * DOWN) + column, mask=part < parts, other=0
+        )
     return decode(products, column, bias_ptr, descale_ptr, token_ptr, DTYPE).to(tl.float32)
 
 
@@ -231,19 +245,29 @@ def _mla_write_caches(
         column, pair = tl.arange(0, LATENT), tl.arange(0, ROPE // 2)
         latent = _load_down(products_ptr, bias_ptr, descale_ptr, down_token_ptr, column, tokens, parts, DTYPE)
         low_column, high_column = LATENT + pair, LATENT + ROPE // 2 + pair
-        low = _load_down(products_ptr, bias_ptr, descale_ptr, down_token_ptr, low_column, tokens, parts, DTYPE)
-        high = _load_down(products_ptr, bias_ptr, descale_ptr, down_token_ptr, high_column, tokens, parts, DTYPE)
+        low = _load_down(
+            products_ptr, bias_ptr, descale_ptr, down_token_ptr, low_column, tokens, parts, DTYPE
+        )
+        high = _load_down(
+            products_ptr, bias_ptr, descale_ptr, down_token_ptr, high_column, tokens, parts, DTYPE
+        )
         low, high = _rotate(low, high, cos_ptr + token * ROPE + pair, sin_ptr + token * ROPE + pair)
 
-        latent = latent * _rstd(latent * latent, epsilon, LATENT) * tl.load(gamma2_ptr + column).to(tl.float32)
+        latent = (
+            latent * _rstd(latent * latent, epsilon, LATENT) * tl.load(gamma2_ptr + column).to(tl.float32)
+        )
         if ctkv_scale_ptr is not None:
             latent = to_int8(latent * reciprocal(tl.load(ctkv_scale_ptr)))
         latent_row = latent_cache_ptr + block * LATENT_BLOCK_STRIDE + place * LATENT_SLOT_STRIDE
-        tl.store(latent_row + _column_offsets(column, LATENT_STRIP, LATENT_STRIP_STRIDE, LATENT_STRIDE), latent)
+        tl.store(
+            latent_row + _column_offsets(column, LATENT_STRIP, LATENT_STRIP_STRIDE, LATENT_STRIDE), latent
+        )
         rope_row = rope_cache_ptr + block * ROPE_BLOCK_STRIDE + place * ROPE_SLOT_STRIDE
         pair += ROPE_START
         tl.store(rope_row + _column_offsets(pair, ROPE_STRIP, ROPE_STRIP_STRIDE, ROPE_STRIDE), low)
-        tl.store(rope_row + _column_offsets(pair + ROPE // 2, ROPE_STRIP, ROPE_STRIP_STRIDE, ROPE_STRIDE), high)
+        tl.store(
+            rope_row + _column_offsets(pair + ROPE // 2, ROPE_STRIP, ROPE_STRIP_STRIDE, ROPE_STRIDE), high
+        )
 
 
 @kernel
@@ -288,7 +312,10 @@ def _mla_queries(
         weight = tl.load(weight_ptr + _nz_offsets(rope_column, depth[:, None], HEADS * HEAD, STRIP))
         rope, rope_sums = accumulate(rope, rope_sums, codes, weight, MODE)
         weight_ptr += STEP * HEADS * HEAD
-    nope, rope = remove_offset(nope, nope_sums, token_ptr, MODE), remove_offset(rope, rope_sums, token_ptr, MODE)
+    nope, rope = (
+        remove_offset(nope, nope_sums, token_ptr, MODE),
+        remove_offset(rope, rope_sums, token_ptr, MODE),
+    )
     q_nope = decode(nope, head * HEAD + nope_column, bias_ptr, descale_ptr, token_ptr, DTYPE)
     q_rope = decode(rope, head * HEAD + rope_column, bias_ptr, descale_ptr, token_ptr, DTYPE)
 
@@ -405,15 +432,27 @@ def mla_preprocess(*args: Any) -> tuple[Tensor, Tensor | None]:
     latent_cache = given.kv_cache
     rope_cache = latent_cache if given.kv_cache_rope is None else given.kv_cache_rope
     call = mla.Arguments(
-        *[a.contiguous() if isinstance(a, Tensor) and a is not latent_cache and a is not rope_cache else a for a in args]
+        *[
+            a.contiguous() if isinstance(a, Tensor) and a is not latent_cache and a is not rope_cache else a
+            for a in args
+        ]
     )
     input, weight_dtype, tokens = call.input, call.wdqkv.dtype, call.input.shape[0]
     caches = (latent_cache.shape, latent_cache.stride()), (rope_cache.shape, rope_cache.stride())
     depth, parts, quantise_input, down, write_caches, queries = _plan(
-        input.device, input.shape, weight_dtype, call.wuk.shape, caches, call.cache_mode, call.quant_mode, call.epsilon
+        input.device,
+        input.shape,
+        weight_dtype,
+        call.wuk.shape,
+        caches,
+        call.cache_mode,
+        call.quant_mode,
+        call.epsilon,
     )
 
-    codes = input.new_empty((tokens, max(depth, mla.Q_RANK)), dtype=weight_dtype)  # for each projection in turn
+    codes = input.new_empty(
+        (tokens, max(depth, mla.Q_RANK)), dtype=weight_dtype
+    )  # for each projection in turn
     per_token = input.new_empty((2, tokens, 2), dtype=torch.float32)  # the scale and offset for each
     quantise_input(input, call.gamma0, call.beta0, call.quant_scale0, call.quant_offset0, codes, per_token)
     product_dtype = torch.float32 if call.quant_mode == mla.UNQUANT else torch.int32
