@@ -1,0 +1,1 @@
+"""Times the public interfaces beside their peers and a plain copy: `python -m benchmarks --help`."""
