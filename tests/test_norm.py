@@ -125,7 +125,10 @@ def test_rows_of_one_element(target, rms):
 
 @pytest.mark.parametrize("mean", [3.0, 1e2, 1e4, -1e6])
 @pytest.mark.parametrize("width", [50, 5000])
-def test_variance_when_the_mean_dwarfs_the_spread(target, mean, width):
+def test_variance_when_the_mean_dwarfs_the_spread(target, mean, width, request):
+    if target.name == "npu" and abs(mean) > 1e4:
+        reason = "aclnn centres on a float32 mean, whose rounding then adds to the variance"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     x = torch.randn(6, width)
     x[1::2] += mean
     weight, bias = (p.detach() for p in parameters(width))

@@ -22,6 +22,11 @@ def angles(positions, width):
     return torch.cat((half, half), -1)[:, None, None]
 
 
+def through(target, dtype, tables_have_it=False):
+    """aclnn takes cosines and sines in the input's dtype alone, so an NPU rounds them to it, as Apex does."""
+    return (dtype if target.name == "npu" and not tables_have_it else torch.float32,) * 2
+
+
 def call(variant, channels, dtype=torch.float32, grad=False):
     """A variant, its oracle, the shape of its input and its other arguments."""
     table = lambda *shape: randn(*shape, dtype=dtype, grad=grad)
@@ -46,7 +51,8 @@ def call(variant, channels, dtype=torch.float32, grad=False):
 @pytest.mark.parametrize("channels", [4, 64, 100, 128])
 def test_matches_float64(target, variant, dtype, channels):
     ours, exact, shape, args = call(variant, channels)
-    output = compare(target, ours, exact, randn(*shape, dtype=dtype, grad=True), *args)
+    t = randn(*shape, dtype=dtype, grad=True)
+    output = compare(target, ours, exact, t, *args, through=through(target, dtype))
     assert output.dtype == dtype and output.is_contiguous()
     assert target.served == ["rope_2d" if variant == "2d" else "rope"] * 2
 
@@ -55,7 +61,8 @@ def test_matches_float64(target, variant, dtype, channels):
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_tables_of_16_bits(target, variant, dtype):
     ours, exact, shape, args = call(variant, 64, dtype)
-    compare(target, ours, exact, randn(*shape, dtype=dtype, grad=True), *args)
+    t = randn(*shape, dtype=dtype, grad=True)
+    compare(target, ours, exact, t, *args, through=through(target, dtype, variant in ("cached", "2d")))
 
 
 @each_dtype
@@ -63,7 +70,8 @@ def test_tables_of_16_bits(target, variant, dtype):
     ("shape", "width"), [((129, 2, 3, 128), 128), ((1, 33, 17, 80), 20), ((300, 1, 1, 192), 192)]
 )
 def test_model_shapes(target, dtype, shape, width):
-    compare(target, rope, oracle.rope, randn(*shape, dtype=dtype, grad=True), angles(shape[0], width))
+    t = randn(*shape, dtype=dtype, grad=True)
+    compare(target, rope, oracle.rope, t, angles(shape[0], width), through=through(target, dtype))
 
 
 @given(
@@ -84,9 +92,11 @@ def test_any_shape_strides_and_dtypes(target, shape, half, spare, types, strides
         for _ in range(1 + cached)
     ]
     ours, exact = (rope_cached, oracle.rope_cached) if cached else (rope, oracle.rope)
-    output = compare(
-        target, lambda *args: ours(*args, batch_major), exact, t, *tables, grad_layout=strides[2], scale=1
-    )
+    options = {
+        "grad_layout": strides[2],
+        "through": through(target, t.dtype, cached and types[0] == types[1]),
+    }
+    output = compare(target, lambda *args: ours(*args, batch_major), exact, t, *tables, scale=1, **options)
     assert (output.transpose(0, 1) if batch_major else output).is_contiguous()
 
 
@@ -105,9 +115,8 @@ def test_any_packing(target, lengths, outside, half, dtype, index_dtype, strides
         torch.tensor([*accumulate([outside[0], *lengths])], dtype=index_dtype), "stepped"
     )
     t = randn(max(sum(lengths) + sum(outside), 1), 2, 2 * half + 3, dtype=dtype, layout=strides[0], grad=True)
-    compare(
-        target, rope_thd, oracle.rope_thd, t, starts, angles(12, 2 * half), grad_layout=strides[1], scale=1
-    )
+    options = {"grad_layout": strides[1], "through": through(target, dtype)}
+    compare(target, rope_thd, oracle.rope_thd, t, starts, angles(12, 2 * half), scale=1, **options)
 
 
 @each_variant

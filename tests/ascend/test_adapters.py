@@ -172,6 +172,16 @@ def test_layer_norm_of_2_to_the_32_elements(rows, operator):
     assert trace.launches[-1] == operator
 
 
+@pytest.mark.parametrize("adjoint", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_rope_rounds_its_tables_and_nothing_else(dtype, adjoint):
+    t, angles = torch.randn(9, 2, 3, 16).to(dtype), torch.randn(9, 1, 1, 16) * 1000
+    cos, sin = angles.cos(), angles.sin()
+    expected = ops.rope(t.double(), cos.to(dtype), sin.to(dtype), None, False, adjoint).to(dtype)
+    for tables in ((angles.npu(), None), (cos.npu(), sin.npu())):
+        assert torch.equal(ops.rope(t.npu(), *tables, None, False, adjoint).cpu(), expected)
+
+
 @pytest.mark.parametrize("batch_major", [False, True])
 def test_rope_layout_is_never_mistaken(batch_major):
     """The operator infers it from which sizes are equal, so try every coincidence, with tables that are too long."""
