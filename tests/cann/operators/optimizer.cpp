@@ -48,7 +48,7 @@ ACLNN(nn, ForeachNorm, const aclTensorList* x, const aclScalar* scalar, const ac
   return [=] {
     const double order = std::trunc(number(scalar).toDouble()) == 1 ? 1 : 2;  // there is no other kernel
     for (size_t index = 0; index < x->values.size(); ++index)
-      write_dense(out->values[index], at::linalg_vector_norm(wide(x->values[index]), order));
+      write_dense(out->values[index], at::linalg_vector_norm(wide(x->values[index]).to(at::kDouble), order));
   };
 }
 

@@ -65,7 +65,7 @@ ACLNN(nn, LinalgVectorNorm, const aclTensor* self, const aclScalar* ord, const a
   const Dims axes = check_reduction(self, dims, keepDims, out);
   return [=] {
     write(out,
-          self->empty() ? at::zeros({}) : at::linalg_vector_norm(wide(self), number(ord), axes, keepDims));
+          self->empty() ? at::zeros({}) : at::linalg_vector_norm(wide(self).to(at::kDouble), number(ord), axes, keepDims));
   };
 }
 
