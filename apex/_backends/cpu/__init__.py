@@ -1,8 +1,9 @@
 """Launchers for the C++ kernels in csrc/cpu: each allocates the outputs and makes one call."""
 
-from apex._backends.portable import (
-    accumulate_weight_grad,
-    mla_preprocess,
+from apex._backends.portable import accumulate_weight_grad, mla_preprocess
+
+from .dense import beats_torch_linear, dense, dense_backward
+from .multi_tensor import (
     multi_tensor_adam,
     multi_tensor_l2norm,
     multi_tensor_lamb_moments,
@@ -10,8 +11,6 @@ from apex._backends.portable import (
     multi_tensor_scale,
     multi_tensor_sgd,
 )
-
-from .dense import beats_torch_linear, dense, dense_backward
 from .norm import norm, norm_backward
 from .rope import rope, rope_2d
 from .softmax import softmax, softmax_backward
