@@ -9,7 +9,14 @@ except ImportError as error:
 
 from .dense import beats_torch_linear, dense, dense_backward
 from .mla import mla_preprocess
+from .multi_tensor import multi_tensor_l2norm, multi_tensor_scale
 from .norm import norm, norm_backward
+from .optimizer import (
+    multi_tensor_adam,
+    multi_tensor_lamb_moments,
+    multi_tensor_lamb_update,
+    multi_tensor_sgd,
+)
 from .rope import rope, rope_2d
 from .softmax import softmax, softmax_backward
 from .weight_grad import accumulate_weight_grad
