@@ -3,6 +3,14 @@
 from torch import Tensor
 
 from .loader import load_extension
+from .multi_tensor import (
+    multi_tensor_adam,
+    multi_tensor_l2norm,
+    multi_tensor_lamb_moments,
+    multi_tensor_lamb_update,
+    multi_tensor_scale,
+    multi_tensor_sgd,
+)
 
 extension = load_extension()
 globals().update({name: adapter for name, adapter in vars(extension).items() if not name.startswith("_")})

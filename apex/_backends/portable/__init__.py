@@ -5,6 +5,8 @@ from .mla import mla_preprocess
 from .multi_tensor import (
     AdamRule,
     adam_rule,
+    advance_lamb,
+    lamb_updates,
     multi_tensor_adam,
     multi_tensor_l2norm,
     multi_tensor_lamb_moments,

@@ -61,7 +61,8 @@ def adam_rule(
 def _rows(*lists: Tensors) -> Iterator[list[Any]]:
     """The tensors at each index, all in one shape; None for a list that is empty."""
     for index, first in enumerate(lists[0]):
-        yield [tensors[index].view(first.shape) if tensors else None for tensors in lists]
+        row = [tensors[index] if tensors else None for tensors in lists]
+        yield [t if t is None or t.shape == first.shape else t.view(first.shape) for t in row]
 
 
 def _scalar(tensor: Tensor | None, default: float) -> Any:
@@ -164,6 +165,30 @@ def multi_tensor_sgd(
         _store(skip, (param, new), (copy, new), (buffer, velocity))
 
 
+def advance_lamb(
+    grads: Tensors,
+    params: Tensors,
+    exp_avgs: Tensors,
+    exp_avg_sqs: Tensors,
+    inv_scale: Tensor | None,
+    rule: AdamRule,
+) -> Iterator[Tensor]:
+    """Advance each row's moments, and yield its update."""
+    for param, grad, exp_avg, exp_avg_sq in _rows(params, grads, exp_avgs, exp_avg_sqs):
+        grad = grad.to(math_dtype(grad, param, exp_avg, exp_avg_sq)) * _scalar(inv_scale, 1.0)
+        first, second = _moments(rule, grad, param, exp_avg, exp_avg_sq)
+        _store(None, (exp_avg, first), (exp_avg_sq, second))
+        yield _update(rule, param, first, second)
+
+
+def lamb_updates(
+    params: Tensors, exp_avgs: Tensors, exp_avg_sqs: Tensors, rule: AdamRule
+) -> Iterator[Tensor]:
+    for param, exp_avg, exp_avg_sq in _rows(params, exp_avgs, exp_avg_sqs):
+        dtype = math_dtype(param, exp_avg, exp_avg_sq)
+        yield _update(rule, param, exp_avg.to(dtype), exp_avg_sq.to(dtype))
+
+
 def multi_tensor_lamb_moments(
     grads: Tensors,
     params: Tensors,
@@ -172,15 +197,8 @@ def multi_tensor_lamb_moments(
     inv_scale: Tensor | None,
     *options: Any,
 ) -> Tensor:
-    rule = adam_rule(*options)
-    param_norms, update_norms = [], []
-    for grad, param, exp_avg, exp_avg_sq in _rows(grads, params, exp_avgs, exp_avg_sqs):
-        grad = grad.to(math_dtype(grad, param, exp_avg, exp_avg_sq)) * _scalar(inv_scale, 1.0)
-        first, second = _moments(rule, grad, param, exp_avg, exp_avg_sq)
-        _store(None, (exp_avg, first), (exp_avg_sq, second))
-        param_norms.append(_norm(param))
-        update_norms.append(_norm(_update(rule, param, first, second)))
-    return torch.stack(param_norms + update_norms).view(2, -1)
+    updates = advance_lamb(grads, params, exp_avgs, exp_avg_sqs, inv_scale, adam_rule(*options))
+    return torch.stack([*map(_norm, params), *map(_norm, updates)]).view(2, -1)
 
 
 def multi_tensor_lamb_update(
@@ -191,8 +209,5 @@ def multi_tensor_lamb_update(
     lr: float,
     *options: Any,
 ) -> None:
-    rule = adam_rule(*options)
-    for index, (param, exp_avg, exp_avg_sq) in enumerate(_rows(params, exp_avgs, exp_avg_sqs)):
-        dtype = math_dtype(param, exp_avg, exp_avg_sq)
-        update = _update(rule, param, exp_avg.to(dtype), exp_avg_sq.to(dtype))
-        param.copy_(param - update.mul_(lr if trust_ratios is None else trust_ratios[index] * lr))
+    for row, update in enumerate(lamb_updates(params, exp_avgs, exp_avg_sqs, adam_rule(*options))):
+        params[row].copy_(params[row] - update.mul_(lr if trust_ratios is None else trust_ratios[row] * lr))
