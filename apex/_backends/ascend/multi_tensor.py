@@ -98,8 +98,8 @@ def multi_tensor_lamb_moments(*args: Any) -> Tensor:
     lists, params, inv_scale, rule = args[:4], args[1], args[4], portable.adam_rule(*args[5:])
     param_norms = _extension._l2norms(params)
     update_norms = list(param_norms)  # which is right for empty rows
-    for rows, packs in _packs(lists, written=(2, 3)):
-        (update,) = portable.advance_lamb(*packs, inv_scale, rule)
+    for rows, (grad, param, exp_avg, exp_avg_sq) in _packs(lists, written=(2, 3)):
+        (update,) = portable.advance_lamb(grad, param, exp_avg, exp_avg_sq, inv_scale, rule)
         for row, norm in zip(rows, _extension._l2norms(_split(update, rows, params)), strict=True):
             update_norms[row] = norm
     return torch.cat(param_norms + update_norms).view(2, -1)
@@ -113,7 +113,7 @@ def multi_tensor_lamb_update(*args: Any) -> None:
             portable.multi_tensor_lamb_update(*packs, *args[3:])
         return
     rule = portable.adam_rule(*options)
-    for rows, packs in _packs(lists, written=()):
-        (update,) = portable.lamb_updates(*packs, rule)
+    for rows, (param, exp_avg, exp_avg_sq) in _packs(lists, written=()):
+        (update,) = portable.lamb_updates(param, exp_avg, exp_avg_sq, rule)
         for row, piece in zip(rows, _split(update, rows, params), strict=True):
             params[row].addcmul_(piece, trust_ratios[row], value=-lr)
