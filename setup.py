@@ -1,7 +1,9 @@
 """Builds the `apex-0.1+<target>` wheel. APEX_TARGET is cpu, cuda, metax or ascend; unset, it is detected."""
 
 import os
+import re
 import runpy
+import shutil
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -27,7 +29,18 @@ def detect_target() -> str:
         return "ascend"
     if "MACA_PATH" in os.environ:
         return "metax"
-    return "cuda" if Path("/dev/nvidiactl").exists() else "cpu"
+    has_driver = Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi")  # WSL lacks the device file
+    return "cuda" if has_driver else "cpu"
+
+
+def maca_version() -> str:
+    path = Path(os.environ.get("MACA_PATH", "/opt/maca"), "Version.txt")  # "Version:2.29.2.7"
+    found = re.search(r"\d+(\.\d+)+", path.read_text()) if path.is_file() else None
+    if not found:
+        raise SystemExit(
+            f"The metax wheel is named after the MACA version, but {path} gives none. Set MACA_PATH."
+        )
+    return found[0]
 
 
 target = os.environ.get("APEX_TARGET") or detect_target()
@@ -35,7 +48,9 @@ if target not in TARGETS:
     raise SystemExit(f"APEX_TARGET is {target!r}, but must be one of {', '.join(TARGETS)}")
 local_version, requirements, extensions = target, ["torch>=2.4"], list(CPU_MODULES)
 if target == "cuda":
-    requirements.append("triton")
+    requirements.append("triton>=3.0")  # no upper bound: torch's CUDA wheels each pin their own
+elif target == "metax":  # MetaX's Triton comes with its torch, and PyPI's would replace it
+    local_version = f"metax{maca_version()}"
 elif target == "ascend":
     ascend = runpy.run_path("csrc/ascend/build.py")
     local_version = ascend["local_version"]()
