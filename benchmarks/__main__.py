@@ -12,7 +12,7 @@ import torch
 from . import families
 from .case import VARIANTS, Case, Settings
 from .report import CASE_HEADER, Result, draw_chart, summary
-from .timing import time_calls
+from .timing import time_calls, time_on_gpu
 
 FAMILIES = [module.name for module in pkgutil.iter_modules(families.__path__)]
 
@@ -53,8 +53,12 @@ def measure(case: Case, device: torch.device, rounds: int) -> Result:
     calls = {"ours": case.ours, **case.peers, **({"floor": case.floor} if case.floor else {})}
     with torch.set_grad_enabled(case.backward):
         seconds = time_calls(calls, device, rounds)
-    ours, floor = seconds.pop("ours"), seconds.pop("floor", None)
-    return Result(case.family, case.label, case.backward, case.nbytes, ours, seconds, floor)
+        ours, floor = seconds.pop("ours"), seconds.pop("floor", None)
+        over_floor = ours / floor if floor else None
+        if case.floor and device.type == "cuda":  # at 64 MB, autograd's host time would still hide a kernel's
+            with torch.cuda.device(device):
+                over_floor = time_on_gpu(case.ours, rounds) / time_on_gpu(case.floor, rounds)
+    return Result(case.family, case.label, case.backward, case.nbytes, ours, seconds, over_floor)
 
 
 def main() -> None:
@@ -62,7 +66,9 @@ def main() -> None:
     torch.set_num_threads(arguments.threads)
     if not arguments.default_allocator:
         keep_freed_memory()
-    print(f"torch {torch.__version__}, {arguments.device}, {arguments.threads} threads\n\n{CASE_HEADER}")
+    on_gpu = arguments.device.type == "cuda"
+    hardware = torch.cuda.get_device_name(arguments.device) if on_gpu else f"{arguments.threads} threads"
+    print(f"torch {torch.__version__}, {arguments.device}, {hardware}\n\n{CASE_HEADER}")
 
     results = []
     for name in arguments.families or FAMILIES:
@@ -76,7 +82,7 @@ def main() -> None:
             if re.search(arguments.match, f"{case.family} {case.label}"):
                 results.append(measure(case, arguments.device, arguments.rounds))
                 print(results[-1].row(), flush=True)
-    print(f"\n{summary(results)}")
+    print(f"\n{summary(results, large_megabytes=64 if on_gpu else 4)}")
     if arguments.chart:
         draw_chart(results, arguments.chart)
 

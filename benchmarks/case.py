@@ -49,8 +49,12 @@ class Settings:
             size if self.seed == 0 else step * max(1, round(size * 1.5 ** self.draws.uniform(-1, 1) / step))
         )
 
-    def with_dtypes(self, shapes: Sequence[tuple[int, ...]]) -> Iterator[tuple[tuple[int, ...], torch.dtype]]:
-        """Deals the dtypes out over the shapes, differently for each seed."""
+    def with_dtypes(
+        self, shapes: Sequence[tuple[int, ...]], gpu_shapes: Sequence[tuple[int, ...]] = ()
+    ) -> Iterator[tuple[tuple[int, ...], torch.dtype]]:
+        """Deals the dtypes out over the shapes, differently for each seed. A GPU may have its own."""
+        if gpu_shapes and self.device.type == "cuda":
+            shapes = gpu_shapes
         for index, shape in enumerate(shapes):
             yield shape, self.dtypes[(index + self.seed) % len(self.dtypes)]
 

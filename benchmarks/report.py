@@ -6,7 +6,6 @@ from pathlib import Path
 from statistics import geometric_mean
 
 TINY_CALL_ALLOWANCE = 8e-6  # per direction, for the Python between a module and its kernel
-LARGE_BYTES = 4 << 20
 
 CASE_HEADER = (
     "| Family | Case | Pass | Ours, µs | Peers, µs | Speed-up | Time / floor |\n|---|---|---|--:|---|--:|--:|"
@@ -21,7 +20,7 @@ class Result:
     nbytes: int
     ours: float
     peers: dict[str, float]
-    floor: float | None
+    over_floor: float | None
 
     @property
     def speedup(self) -> float:
@@ -33,7 +32,7 @@ class Result:
 
     def row(self) -> str:
         peers = ", ".join(f"{name} {seconds * 1e6:.1f}" for name, seconds in self.peers.items())
-        floor = f"{self.ours / self.floor:.2f}" if self.floor else ""
+        floor = f"{self.over_floor:.2f}" if self.over_floor else ""
         direction = "forward + backward" if self.backward else "forward"
         cells = (
             self.family,
@@ -53,18 +52,18 @@ def by_family(results: Sequence[Result]) -> dict[str, list[Result]]:
     }
 
 
-def summary(results: Sequence[Result]) -> str:
+def summary(results: Sequence[Result], large_megabytes: int) -> str:
     lines = [
         "| Family | Speed-up, geometric mean | Worst | Worst, allowing 8 µs per direction "
-        "| Worst time / floor from 4 MB, forward | With backward |",
+        f"| Worst time / floor from {large_megabytes} MB, forward | With backward |",
         "|---|--:|--:|--:|--:|--:|",
     ]
     for name, family in by_family(results).items():
         speedups = [r.speedup for r in family]
         figures = [geometric_mean(speedups), min(speedups), min(r.speedup_with_allowance for r in family)]
         for backward in (False, True):
-            large = [r for r in family if r.backward == backward and r.nbytes >= LARGE_BYTES]
-            figures.append(max((r.ours / r.floor for r in large if r.floor), default=0))
+            large = [r for r in family if r.backward == backward and r.nbytes >= large_megabytes << 20]
+            figures.append(max((r.over_floor for r in large if r.over_floor), default=0))
         lines.append(f"| {name} | {' | '.join(f'{figure:.2f}' if figure else '' for figure in figures)} |")
     return "\n".join(lines)
 

@@ -17,6 +17,7 @@ SHAPES = [
     (4, 128, 1024, 1024),
     (2, 64, 768, 768),
 ]
+GPU_SHAPES = [(8, 1024, 1024, 4096), (2, 8, 128, 128)]
 
 
 def linear(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:
@@ -28,7 +29,7 @@ def linear(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:
 def cases(settings: Settings) -> Iterator[Case]:
     if settings.variant in ("mixed", "memory-efficient"):
         return
-    for (batch, *sizes), dtype in settings.with_dtypes(SHAPES):
+    for (batch, *sizes), dtype in settings.with_dtypes(SHAPES, GPU_SHAPES):
         tokens, inputs, outputs = (settings.vary(size, 1 if size % 128 else 16) for size in sizes)
         where = settings.device, settings.parameter_dtype(dtype)
         dense, mlp = (

@@ -80,7 +80,7 @@ class Launch:
         gpu = describe(device)
         self._kernel, self._grid, self._device_index = kernel, (programs, 1, 1), device.index
         self._arguments = tuple(arguments.pop(name) for name in kernel.arg_names if name in arguments)
-        self._options = {"num_warps": max(1, threads // gpu.warp_size), **arguments}
+        self._options = {"num_warps": max(1, threads // gpu.warp_size), "enable_fp_fusion": True, **arguments}
         if resident > 1 and gpu.vendor == "cuda":
             self._options["maxnreg"] = min(255, _CUDA_REGISTERS // (resident * threads) // 8 * 8)
         # Other builds pass a compiled kernel other arguments, or specialise it on more than we check.

@@ -431,12 +431,13 @@ def mla_preprocess(*args: Any) -> tuple[Tensor, Tensor | None]:
     given = mla.Arguments(*args)
     latent_cache = given.kv_cache
     rope_cache = latent_cache if given.kv_cache_rope is None else given.kv_cache_rope
-    call = mla.Arguments(
-        *[
-            a.contiguous() if isinstance(a, Tensor) and a is not latent_cache and a is not rope_cache else a
-            for a in args
-        ]
-    )
+    dense: list[Any] = [
+        arg.contiguous()
+        if isinstance(arg, Tensor) and arg is not latent_cache and arg is not rope_cache
+        else arg
+        for arg in args
+    ]
+    call = mla.Arguments(*dense)
     input, weight_dtype, tokens = call.input, call.wdqkv.dtype, call.input.shape[0]
     caches = (latent_cache.shape, latent_cache.stride()), (rope_cache.shape, rope_cache.stride())
     depth, parts, quantise_input, down, write_caches, queries = _plan(
