@@ -54,11 +54,12 @@ c10::DataPtr CurrentStream::workspace(uint64_t bytes) const {
   return bytes ? c10_npu::NPUCachingAllocator::get()->allocate(bytes) : c10::DataPtr();
 }
 
-void CurrentStream::enqueue(const std::string& name, std::function<int()> launch) const {
-  at_npu::native::OpCommand::RunOpApiV2(name, [stream = handle_, launch = std::move(launch)] {
-    follow_core_limit(c10_npu::check_dequeue_need_use, stream);
-    return launch();
-  });
+void CurrentStream::push(const std::string& name, const std::function<int()>& task) {
+  at_npu::native::OpCommand::RunOpApiV2(name, task);
+}
+
+void CurrentStream::prepare_queue_thread(void* stream) {
+  follow_core_limit(c10_npu::check_dequeue_need_use, stream);
 }
 
 void check_status(int status, const std::string& function) {

@@ -26,9 +26,17 @@ class CurrentStream {
 
   // Runs `launch` after all that torch_npu has queued, as a rule on another thread. A status other than 0
   // raises, with `name` and CANN's message: at once if the queue is off, otherwise in a later op.
-  void enqueue(const std::string& name, std::function<int()> launch) const;
+  template <class Launch>
+  void enqueue(const std::string& name, Launch launch) const {
+    push(name, [stream = handle_, launch = std::move(launch)]() mutable -> int {
+      prepare_queue_thread(stream);
+      return launch();
+    });
+  }
 
  private:
+  static void push(const std::string& name, const std::function<int()>& task);
+  static void prepare_queue_thread(void* stream);
   c10::DeviceGuard guard_;
   void* handle_;
 };
