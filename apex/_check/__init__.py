@@ -10,7 +10,7 @@ import torch
 import apex
 from apex import _backends
 
-from . import layers
+from . import layers, npu
 from .comparison import Check
 
 CHECKS: dict[str, Check] = {**layers.CHECKS}
@@ -46,6 +46,8 @@ def _report_backend(device: torch.device) -> bool:
         name = _backends.by_device[device].__name__.rpartition(".")[2]
     if name == "cpu":
         name += f" ({_backends.load('cpu.library').isa}, {torch.get_num_threads()} threads)"
+    elif device.type == "npu":
+        name += f" ({npu.describe_software()})"
     hardware = (
         f" ({getattr(torch, device.type).get_device_name(device)})" if device.type in ("cuda", "npu") else ""
     )
@@ -86,6 +88,7 @@ def check_install(devices: Sequence[torch.device] | None = None) -> bool:
         print(
             f"  {'largest error':<24}" + "".join(f"{str(d).removeprefix('torch.'):>10}" for d in TOLERANCES)
         )
-        outcomes += [_report_check(name, check, device) for name, check in CHECKS.items()]
+        checks = CHECKS | npu.CHECKS if device.type == "npu" else CHECKS
+        outcomes += [_report_check(name, check, device) for name, check in checks.items()]
     print("\nAll checks passed." if all(outcomes) else f"\n{outcomes.count(False)} checks FAILED.")
     return all(outcomes)

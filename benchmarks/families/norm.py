@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
+from benchmarks import npu_peers
 from benchmarks.case import Case, Settings, describe, layer_cases
 
 # A few rows, cache-sized, beyond the caches, short rows and odd widths.
@@ -49,6 +50,14 @@ def cases(settings: Settings) -> Iterator[Case]:
             if fused is FusedRMSNorm and where[1] != dtype and settings.variant == "mixed":
                 theirs = Widened(theirs)
             x = settings.input(shape, torch.bfloat16 if settings.variant == "autocast" else dtype)
+            peers = npu_peers.rms_norm(ours.weight, ours.eps) if fused is FusedRMSNorm else {}
             yield from layer_cases(
-                settings, family, describe(shape, x.dtype), ours, theirs, x, [*ours.parameters()]
+                settings,
+                family,
+                describe(shape, x.dtype),
+                ours,
+                theirs,
+                x,
+                [*ours.parameters()],
+                other_peers=peers,
             )

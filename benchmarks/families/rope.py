@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from apex.transformer import functional
+from benchmarks import npu_peers
 from benchmarks.case import Case, Settings, describe, layer_cases
 
 SHAPES = [
@@ -63,4 +64,7 @@ def cases(settings: Settings) -> Iterator[Case]:
         }
         for family, (ours, theirs, size) in variants.items():
             x = settings.input(size, dtype)
-            yield from layer_cases(settings, family, describe(size, dtype), ours, theirs, x, backward_reads=1)
+            peers = npu_peers.rope(settings.device, theirs.keywords)
+            yield from layer_cases(
+                settings, family, describe(size, dtype), ours, theirs, x, backward_reads=1, other_peers=peers
+            )

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from apex.transformer.enums import AttnMaskType
 from apex.transformer.functional import FusedScaleMaskSoftmax
+from benchmarks import npu_peers
 from benchmarks.case import Case, Settings, describe, layer_cases
 
 SHAPES = [
@@ -38,4 +39,7 @@ def cases(settings: Settings) -> Iterator[Case]:
             mask, x = mask.to(settings.device), settings.input((batch, heads, queries, keys), dtype)
             ours = partial(module, mask=None if kind is AttnMaskType.causal else mask)
             label = f"{kind.name} {describe(x.shape, dtype)}"
-            yield from layer_cases(settings, "Softmax", label, ours, partial(plain, mask=mask), x)
+            peers = npu_peers.softmax(mask, SCALE)
+            yield from layer_cases(
+                settings, "Softmax", label, ours, partial(plain, mask=mask), x, other_peers=peers
+            )

@@ -11,10 +11,14 @@ import torch
 import torch_npu
 
 import apex.npu
-from ascend.support import randn
+from ascend.support import in_new_process, randn
 
 ops = torch.ops.apex
-pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
+def dtype(request):
+    return request.param
 
 
 def arguments(operator, call):
@@ -130,6 +134,30 @@ def test_softmax(dtype):
         lambda: torch._softmax_backward_data(x, x, -1, dtype),
         lambda: ops.softmax_backward(x, x, 1.0, False),
     )
+
+
+def fused_softmax_arguments(forward, backward):
+    scores, no_mask = randn(1, 4, 32, 32), torch.zeros(1, 1, 32, 32, dtype=torch.bool).npu()
+    return [
+        arguments("aclnnScaledMaskedSoftmax", lambda: forward(scores, no_mask)),
+        arguments("aclnnScaledMaskedSoftmaxBackward", lambda: backward(scores, scores == 0)),
+    ]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch_npu never calls these operators")
+def test_fused_softmax():
+    """torch_npu calls this pair on the Ascend 950 alone."""
+    code = """
+        from ascend.test_like_torch_npu import fused_softmax_arguments
+        print(fused_softmax_arguments(
+            lambda x, mask: torch_npu.npu_scaled_masked_softmax(x, mask, 0.3, False),
+            lambda x, mask: torch.ops.npu.npu_scaled_masked_softmax_backward(x, x, mask, 0.3, False),
+        ))
+    """
+    ours = fused_softmax_arguments(
+        lambda x, _: ops.softmax(x, None, 0.3, False), lambda x, _: ops.softmax_backward(x, x, 0.3, False)
+    )
+    assert in_new_process(code, CANN_SOC="Ascend950PR_9599").strip() == str(ours)
 
 
 def test_dense(dtype):
