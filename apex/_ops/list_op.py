@@ -21,6 +21,7 @@ from apex._ops.checks import check_float, check_shape, check_writable, shape_err
 from apex._ops.op import Op, is_plain, needs_formula
 
 PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+_KERNEL_DTYPES = torch.float32, torch.bfloat16, torch.float16
 _VERSIONS_TAKE_LISTS = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 5)
 
 # Reading one attribute of a small tensor costs as much as its arithmetic, so the common case stays in `map`.
@@ -32,14 +33,25 @@ def _is_lazy(tensor: Tensor) -> bool:
     return tensor.is_neg() or tensor._is_zerotensor()
 
 
-def _is_batch(tensors: Sequence[Tensor], device: torch.device) -> bool:
-    dtype = tensors[0].dtype
-    if dtype not in (torch.float32, torch.bfloat16, torch.float16) or tensors[0].layout is not torch.strided:
+class Uniform(list[Tensor]):
+    """Plain tensors that have just passed `is_uniform`, so that the next ops need not look again."""
+
+
+def _are_plain_types(tensors: Sequence[Tensor]) -> bool:
+    return type(tensors) is Uniform or PLAIN_TYPES.issuperset(map(type, tensors))
+
+
+def is_uniform(tensors: Sequence[Tensor]) -> bool:
+    """Whether these are contiguous tensors on one device, of one dtype that kernels take."""
+    if type(tensors) is Uniform:
+        return True
+    first = tensors[0]
+    if first.dtype not in _KERNEL_DTYPES or first.layout is not torch.strided or first.is_nested:
         return False
     try:
         return (
-            list(map(dtype_of, tensors)).count(dtype) == len(tensors)
-            and list(map(device_of, tensors)).count(device) == len(tensors)
+            list(map(dtype_of, tensors)).count(first.dtype) == len(tensors)
+            and list(map(device_of, tensors)).count(first.device) == len(tensors)
             and all(map(Tensor.is_contiguous, tensors))
             and not any(map(Tensor.is_neg, tensors))
             and not any(map(Tensor._is_zerotensor, tensors))
@@ -94,7 +106,7 @@ class ListOp(Op):
             return self.overload(*args)
         lists = args[: self.list_count]
         samples = [tensors[0] for tensors in lists if tensors] + [*args[self.list_count : self.tensor_count]]
-        if is_plain(samples) and all(PLAIN_TYPES.issuperset(map(type, tensors)) for tensors in lists):
+        if is_plain(samples) and all(map(_are_plain_types, lists)):
             return self.kernel(*args)
         return self._dispatch(args)
 
@@ -102,7 +114,7 @@ class ListOp(Op):
         self._check_counts(args)
         device = args[0][0].device
         lists = {id(tensors): tensors for tensors in args[: self.list_count] if tensors}.values()
-        is_batch = all(_is_batch(tensors, device) for tensors in lists)
+        is_batch = all(tensors[0].device == device and is_uniform(tensors) for tensors in lists)
         if is_batch and len(lists) > 1:
             sizes = [list(map(Tensor.numel, tensors)) for tensors in lists]
             is_batch = sizes.count(sizes[0]) == len(sizes)

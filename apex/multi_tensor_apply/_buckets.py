@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from apex._ops import multi_tensor
-from apex._ops.list_op import PLAIN_TYPES, device_of, dtype_of
+from apex._ops.list_op import PLAIN_TYPES, Uniform, device_of, dtype_of, is_uniform
 
 
 def _is_dtensor(tensor: Tensor) -> bool:
@@ -57,6 +57,8 @@ def bucket_of(tensor: Any) -> Bucket:
 def sort_into_buckets(tensors: list[Tensor]) -> dict[Bucket, list[Tensor]]:
     if torch.compiler.is_dynamo_compiling() or not PLAIN_TYPES.issuperset(map(type, tensors)):
         keys: Iterable[tuple[Any, ...]] = [tuple(bucket_of(tensor)) for tensor in tensors]
+    elif tensors and is_uniform(tensors):
+        return {bucket_of(tensors[0]): Uniform(tensors)}
     else:
         keys = zip(map(device_of, tensors), map(dtype_of, tensors), strict=True)
     buckets = defaultdict(list)

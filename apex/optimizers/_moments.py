@@ -69,7 +69,7 @@ class MomentOptimizer(FusedOptimizer):
                 else:
                     in_step.append(param)
             if in_step:
-                yield bucket, group["step"], in_step
+                yield bucket, group["step"], in_step if behind else params
             for step, members in behind.items():
                 yield bucket, step, members
 

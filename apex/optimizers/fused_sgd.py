@@ -61,14 +61,13 @@ class FusedSGD(FusedOptimizer):
                 if not group["momentum"]:
                     self._launch(group, [*self._lists(bucket, params), []], False)
                     continue
-                fresh: list[Tensor] = []
-                running: list[Tensor] = []
-                for param in params:
-                    (fresh if self.state[param].get("momentum_buffer") is None else running).append(param)
-                for param in fresh:
-                    self.state[param]["momentum_buffer"] = new_state(param)
-                for members in filter(None, (fresh, running)):
-                    self._launch(group, self._lists(bucket, members, "momentum_buffer"), members is fresh)
+                fresh = {id(p): p for p in params if self.state[p].get("momentum_buffer") is None}
+                if running := [param for param in params if id(param) not in fresh] if fresh else params:
+                    self._launch(group, self._lists(bucket, running, "momentum_buffer"), False)
+                if fresh:
+                    for param in fresh.values():
+                        self.state[param]["momentum_buffer"] = new_state(param)
+                    self._launch(group, self._lists(bucket, list(fresh.values()), "momentum_buffer"), True)
         self.most_recent_scale, self.scale_set_by_backward = 1.0, False
 
     def _launch(self, group: Group, lists: list[list[Tensor]], first_run: bool) -> None:

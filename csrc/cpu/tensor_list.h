@@ -4,7 +4,6 @@
 #include <cmath>
 #include <vector>
 
-#include "memory.h"
 #include "parallel.h"
 #include "simd.h"
 
@@ -81,10 +80,7 @@ class Stream {
 
   template <class Part>
   APEX_INLINE Vec get(int64_t i, Part part) const {
-    return access(i, [&](auto* at) APEX_BODY {
-      if (kPrefetchBytes) prefetch(at, kPrefetchBytes);
-      return load(at, part);
-    });
+    return access(i, [&](auto* at) APEX_BODY { return load(at, part); });
   }
   template <class Part>
   APEX_INLINE void set(int64_t i, Vec values, Part part) const {
@@ -92,8 +88,6 @@ class Stream {
   }
 
  private:
-  static constexpr int64_t kPrefetchBytes = 0;
-
   template <class Body>
   APEX_INLINE auto access(int64_t i, Body&& body) const {
     if constexpr (std::is_void_v<T>) {
