@@ -1,4 +1,4 @@
-"""The optimizers' signatures, checkpoints and refusals, which no back end has a part in."""
+"""The optimizers' signatures, checkpoints, refusals and use of memory, on the default back end."""
 
 import copy
 import inspect
@@ -20,6 +20,7 @@ from optimizer_cases import (
 from torch import nn
 
 import apex
+from apex.contrib.clip_grad import clip_grad_norm_
 from apex.multi_tensor_apply import multi_tensor_applier
 from apex.optimizers import FusedAdam, FusedLAMB, FusedSGD
 
@@ -282,3 +283,36 @@ def test_a_bad_gradient_in_the_last_group_is_refused_before_any_write(name, grad
     with pytest.raises(RuntimeError, match=message):
         optimizer.step()
     assert_same_bits(everything(optimizer), before)
+
+
+def clipped_step(name):
+    """An optimizer over enough elements for several threads, and a call that clips and steps."""
+    torch.manual_seed(0)
+    params = [nn.Parameter(torch.randn(size).bfloat16()) for size in (300_001, 5, 70_000)]
+    params.append(nn.Parameter(torch.randn(16, 32, 9, 9).to(memory_format=torch.channels_last)))
+    give_gradients(params, 0)
+    optimizer = OPTIMIZERS[name](params)
+    return optimizer, lambda: (clip_grad_norm_(params, 1.0), optimizer.step())
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_cpu_kernels_allocate_nothing_of_a_parameters_size(name):
+    _, step = clipped_step(name)
+    step()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 100
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_cpu_kernels_give_the_same_bits_on_any_number_of_threads(name):
+    results, threads = [], torch.get_num_threads()
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            optimizer, step = clipped_step(name)
+            step()
+            results.append(everything(optimizer))
+    finally:
+        torch.set_num_threads(threads)
+    assert_same_bits(*results)

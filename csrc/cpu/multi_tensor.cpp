@@ -6,24 +6,37 @@
 namespace apex {
 namespace {
 
+constexpr int kQuarters = 4;
+
+// Like `for_vectors`, but walks the range's quarters side by side, since a core fetches several distant
+// streams faster than one. Calls `body(quarter, i, part)`, and `pause()` now and then and at the end.
+template <class Body, class Pause>
+APEX_INLINE void for_vectors_in_quarters(int64_t count, Body&& body, Pause&& pause) {
+  constexpr int64_t kStretch = 32 * kLanes;
+  const int64_t length = count / (kQuarters * kLanes) * kLanes;
+  for (int64_t begin = 0; begin < length; begin += kStretch) {
+    if (begin) pause();
+    for (int64_t i = begin, end = std::min(length, begin + kStretch); i < end; i += kLanes) {
+      unrolled<kQuarters>([&](int k) APEX_BODY { body(k, k * length + i, Full{}); });
+    }
+  }
+  const int64_t done = kQuarters * length;
+  for_vectors(count - done, [&](int64_t i, auto part) APEX_BODY { body(0, done + i, part); });
+  pause();
+}
+
 template <class T>
 double sum_of_squares(Stream<T> values, int64_t count) {
-  constexpr int kSums = 4;  // enough to keep the multipliers busy
-  constexpr int64_t kStep = kSums * kLanes, kBlock = 32 * kStep;
   double total = 0;
-  for (int64_t begin = 0; begin < count; begin += kBlock) {
-    const int64_t end = std::min(count, begin + kBlock);
-    Vec sums[kSums] = {};
-    const auto add = [&](int k, int64_t i, auto part) APEX_BODY {
-      const Vec x = values.get(i, part);
-      sums[k] += x * x;
-    };
-    int64_t i = begin;
-    for (; i + kStep <= end; i += kStep)
-      unrolled<kSums>([&](int k) APEX_BODY { add(k, i + k * kLanes, Full{}); });
-    for_vectors(end - i, [&](int64_t j, auto part) APEX_BODY { add(0, i + j, part); });
+  std::array<Vec, kQuarters> sums{};
+  const auto add = [&](int k, int64_t i, auto part) APEX_BODY {
+    const Vec x = values.get(i, part);
+    sums[k] += x * x;
+  };
+  for_vectors_in_quarters(count, add, [&]() APEX_BODY {
     total += sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
-  }
+    unrolled<kQuarters>([&](int k) APEX_BODY { sums[k] = Vec{}; });
+  });
   return total;
 }
 
@@ -39,11 +52,12 @@ void multi_tensor_l2norm(const Sizes& sizes, const List& tensors, Buffer norms) 
 template <class From, class To>
 bool scale(Stream<From> input, Stream<To> output, int64_t count, float factor) {
   Bits non_finite = {};
-  for_vectors(count, [&](int64_t i, auto part) APEX_BODY {
+  const auto body = [&](int, int64_t i, auto part) APEX_BODY {
     const Vec x = input.get(i, part);
     non_finite |= Bits(x - x);  // +0, or NaN
     output.set(i, x * factor, part);
-  });
+  };
+  for_vectors_in_quarters(count, body, [] {});
   return sum_lanes(Vec(non_finite)) == 0;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "parallel.h"
@@ -17,15 +18,18 @@ struct Chunk {
   int64_t row, begin, count;
 };
 
-// Every row, cut at places that depend on nothing but its size. Sums of chunks are therefore the same for
+// Every row, cut at places that depend on nothing but the sizes. Sums of chunks are therefore the same for
 // any number of threads.
 class Chunks {
  public:
   explicit Chunks(const Sizes& sizes) : rows_(sizes.size()) {
-    constexpr int64_t kLongest = 16384, kOverhead = 64;
+    constexpr int64_t kOverhead = 64;  // of starting a chunk, in elements
+    const int64_t total = std::accumulate(sizes.begin(), sizes.end(), int64_t{0});
+    // Not a whole number of pages, so that a chunk's parts do not meet in the same sets of a cache.
+    const int64_t longest = std::clamp<int64_t>(total / 256, 16384, 1 << 20) / 4096 * 4096 + 256;
     for (int64_t row = 0; row < rows_; ++row) {
-      for (int64_t begin = 0; begin < sizes[row]; begin += kLongest) {
-        chunks_.push_back({row, begin, std::min(kLongest, sizes[row] - begin)});
+      for (int64_t begin = 0; begin < sizes[row]; begin += longest) {
+        chunks_.push_back({row, begin, std::min(longest, sizes[row] - begin)});
         work_before_.push_back(work_);
         work_ += chunks_.back().count + kOverhead;
       }
