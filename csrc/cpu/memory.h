@@ -12,12 +12,13 @@ constexpr int64_t kCacheLine = 64;
 
 constexpr int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
 
-// Uninitialised whole cache lines, so a vector that starts inside may be loaded or stored in full.
+// Uninitialised and aligned, with room to load or store the last pair of vectors in full.
 template <class T>
 class Scratch {
  public:
   Scratch() = default;
-  explicit Scratch(int64_t count) : bytes_(new char[round_up(count * sizeof(T), kCacheLine) + kCacheLine]) {}
+  explicit Scratch(int64_t count)
+      : bytes_(new char[round_up(count * sizeof(T), 2 * kCacheLine) + kCacheLine]) {}
   T* get() const {
     return reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(bytes_.get()), kCacheLine));
   }
@@ -38,7 +39,7 @@ inline void advise_huge_pages(char* data, int64_t bytes) {
 
 // The address need not be valid.
 inline void prefetch(const void* base, int64_t byte_offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + byte_offset), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + byte_offset));
 }
 
 }  // namespace apex

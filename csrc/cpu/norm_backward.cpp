@@ -16,66 +16,115 @@ struct Backward {
   ColumnSums &grad_weight, &grad_bias;
 };
 
-template <class Out, class In, bool rms, bool saved_output>
-void differentiate_rows(const Backward& job, int thread, int64_t begin, int64_t end) {
-  using Saved = std::conditional_t<saved_output, Out, In>;
-  const int64_t width = job.grad.columns.size;
-  const float *weight = job.weight, *bias = job.bias, *inverse_weight = job.inverse_weight;
-  const float per_element = 1.0 / width;
-  RowCursor grads(job.grad, begin), saved(job.saved, begin);
+template <class Out, class Saved>
+struct Tile {
+  int64_t first;
+  int rows;
+  const Out* dy[kTileRows];
+  const Saved* x[kTileRows];
+  float slope[kTileRows], intercept[kTileRows];  // dx = dy · weight · rstd + x · slope + intercept
+};
 
-  for_row_groups(begin, end, [&](int64_t row, auto group) APEX_BODY {
+// The saved input as it is, or the saved output with its affine map undone.
+template <bool rms, bool saved_output, class Part>
+APEX_INLINE auto saved_reader(const Backward& job, int64_t i, Part part) {
+  const Pair bias = saved_output && !rms ? load(job.bias + i, part) : Pair{};
+  const Pair inverse_weight = saved_output ? load(job.inverse_weight + i, part) : Pair{};
+  return [=](const auto* row) APEX_BODY {
+    const Pair values = load(row + i, part);
+    return !saved_output ? values : rms ? values * inverse_weight : (values - bias) * inverse_weight;
+  };
+}
+
+template <class Out, class Saved, bool rms, bool saved_output>
+__attribute__((noinline)) void reduce(const Backward job, int thread, Tile<Out, Saved>& tile,
+                                      const char* output, int64_t output_step) {
+  const int64_t width = job.grad.columns.size;
+  const float per_element = 1.0f / width;
+  float* dw = job.grad_weight.accumulator(thread, tile.rows);
+  float* db = rms ? nullptr : job.grad_bias.accumulator(thread, tile.rows);
+
+  for_row_groups(tile.rows, [&](int row, auto group) APEX_BODY {
     constexpr int n = decltype(group)::value;
     const Out* dy[n];
     const Saved* x[n];
-    float rstd[n], mean[n];
-    unrolled<n>([&](int k) APEX_BODY {
-      dy[k] = grads.next<const Out>();
-      x[k] = saved.next<const Saved>();
-      rstd[k] = job.stats[row + k];
-      mean[k] = rms ? 0 : job.stats[job.grad.count + row + k];
-    });
-    const auto normalized = [&](int k, int64_t i, auto part) APEX_BODY {
-      Vec values = load(x[k] + i, part);
-      if constexpr (!rms) values -= saved_output ? load(bias + i, part) : splat(mean[k]);
-      return values * (saved_output ? load(inverse_weight + i, part) : splat(rstd[k]));
-    };
+    unrolled<n>([&](int k) APEX_BODY { dy[k] = tile.dy[row + k], x[k] = tile.x[row + k]; });
+    Quad rstd = {}, mean = {};
+    std::memcpy(&rstd, job.stats + tile.first + row, n * sizeof(float));
+    if (!rms && !saved_output)
+      std::memcpy(&mean, job.stats + job.grad.count + tile.first + row, n * sizeof(float));
+    const Quad offset = -mean * rstd;
 
-    float* dw = job.grad_weight.accumulator(thread, n);
-    float* db = rms ? nullptr : job.grad_bias.accumulator(thread, n);
-    const auto sums = sum_vectors<rms ? n : 2 * n>(width, [&](int64_t i, auto part, auto& sums) APEX_BODY {
-      const Vec w = load(weight + i, part);
-      Vec dw_sum = load(dw + i), db_sum = rms ? Vec{} : load(db + i);
+    Prefetcher<Saved, n> ahead(output + row * output_step, output_step, 0, width);
+    const auto sums = sum_pairs<2 * n, 1>(width, [&](int64_t i, auto part, auto& sums) APEX_BODY {
+      ahead.step();
+      const auto read = saved_reader<rms, saved_output>(job, i, part);
+      const Pair w = load(job.weight + i, part);
+      Pair dw_sum = load(dw + i, FullPair{}), db_sum = rms ? Pair{} : load(db + i, FullPair{});
       unrolled<n>([&](int k) APEX_BODY {
-        const Vec g = load(dy[k] + i, part), product = keep(g * normalized(k, i, part), part);
-        dw_sum += product;
-        sums[k] += product * w;
-        if constexpr (!rms) {
-          db_sum += g;
-          sums[n + k] += g * w;
-        }
+        const Pair g = load(dy[k] + i, part), values = read(x[k]);
+        const Pair product = g * (saved_output ? values
+                                  : rms        ? values * rstd[k]
+                                               : values * rstd[k] + offset[k]);
+        dw_sum = dw_sum + product;
+        db_sum = db_sum + g;
+        sums[k] = sums[k] + product.low * w.low + product.high * w.high;
+        sums[n + k] = sums[n + k] + g.low * w.low + g.high * w.high;
       });
-      store(dw + i, dw_sum);
-      if constexpr (!rms) store(db + i, db_sum);
+      store(dw + i, dw_sum, FullPair{});
+      if constexpr (!rms) store(db + i, db_sum, FullPair{});
     });
-    const Quad along_input = sum_group<n>(&sums[0]) * per_element;
-    Quad along_ones = {};
-    if constexpr (!rms) along_ones = sum_group<n>(&sums[n]) * per_element;
 
-    In* dx = reinterpret_cast<In*>(job.grad_input) + row * width;
-    const int64_t grad_ahead = prefetch_distance(grads.step()), saved_ahead = prefetch_distance(saved.step());
-    for_vectors(width, [&](int64_t i, auto part) APEX_BODY {
-      const Vec w = load(weight + i, part);
-      Vec results[n];
-      unrolled<n>([&](int k) APEX_BODY {
-        prefetch(dy[k] + i, grad_ahead);
-        prefetch(x[k] + i, saved_ahead);
-        const Vec scaled = load(dy[k] + i, part) * w - along_ones[k];
-        results[k] = (scaled - normalized(k, i, part) * along_input[k]) * rstd[k];
-      });
-      unrolled<n>([&](int k) APEX_BODY { store(dx + k * width + i, results[k], part); });
-    });
+    const Quad factor = rstd * -per_element;
+    const Quad slope = sum_group<n>(&sums[0]) * (saved_output ? factor : factor * rstd);
+    std::memcpy(tile.slope + row, &slope, n * sizeof(float));
+    if constexpr (!rms) {
+      const Quad intercept = sum_group<n>(&sums[n]) * factor - mean * slope;
+      std::memcpy(tile.intercept + row, &intercept, n * sizeof(float));
+    }
   });
+}
+
+template <class Out, class In, bool rms, bool saved_output>
+void differentiate_rows(const Backward job, int thread, int64_t begin, int64_t end) {
+  using Saved = std::conditional_t<saved_output, Out, In>;
+  const int64_t width = job.grad.columns.size;
+  const int tile_rows = rows_per_tile(width * sizeof(In));
+  RowCursor grads(job.grad, begin), saved(job.saved, begin);
+  Tile<Out, Saved> tile;
+  for (tile.first = begin; tile.first < end; tile.first += tile.rows) {
+    tile.rows = std::min<int64_t>(tile_rows, end - tile.first);
+    grads.take(tile.rows, tile.dy);
+    saved.take(tile.rows, tile.x);
+    In* output = reinterpret_cast<In*>(job.grad_input) + tile.first * width;
+    reduce<Out, Saved, rms, saved_output>(job, thread, tile, reinterpret_cast<char*>(output),
+                                          width * sizeof(In));
+
+    for_row_groups(tile.rows, [&](int row, auto group) APEX_BODY {
+      constexpr int n = decltype(group)::value;
+      const Out* dy[n];
+      const Saved* x[n];
+      float rstd[n], slope[n], intercept[n];
+      unrolled<n>([&](int k) APEX_BODY {
+        dy[k] = tile.dy[row + k], x[k] = tile.x[row + k];
+        rstd[k] = job.stats[tile.first + row + k], slope[k] = tile.slope[row + k];
+        intercept[k] = rms ? 0 : tile.intercept[row + k];
+      });
+      In* dx = output + row * width;
+      Prefetcher<Out, n> grads_ahead(dy[0], grads.step(), tile.rows, width);
+      Prefetcher<Saved, n> saved_ahead(x[0], saved.step(), tile.rows, width);
+      for_pairs(width, [&](int64_t i, auto part) APEX_BODY {
+        grads_ahead.step();
+        saved_ahead.step();
+        const auto read = saved_reader<rms, saved_output>(job, i, part);
+        const Pair w = load(job.weight + i, part);
+        store_group<n>(dx + i, width, part, [&](int k) APEX_BODY {
+          const Pair correction = rms ? read(x[k]) * slope[k] : read(x[k]) * slope[k] + intercept[k];
+          return load(dy[k] + i, part) * w * rstd[k] + correction;
+        });
+      });
+    });
+  }
 }
 
 void norm_backward(const Tensor& grad, const Tensor& saved, const Tensor& weight, const Tensor& bias,

@@ -80,7 +80,7 @@ void widen(const Buffer& from, int64_t offset, int64_t stride, int64_t count, fl
 }
 
 Floats::Floats(const Tensor& tensor, int64_t count, float fallback) : values_(tensor.as<float>()) {
-  if (tensor && tensor.dtype == DType::float32 && tensor.stride(0) == 1) return;
+  if (count == 0 || (tensor && tensor.dtype == DType::float32 && tensor.stride(0) == 1)) return;
   copy_ = Scratch<float>(count);
   values_ = copy_.get();
   if (tensor) {
@@ -101,7 +101,7 @@ void ColumnSums::flush(Part& part) const {
 #pragma omp simd
     for (int64_t i = 0; i < width_; ++i) part.earlier[i] += recent[i];
   }
-  std::fill_n(part.recent.get(), round_up(width_, kLanes), 0.0f);
+  std::fill_n(part.recent.get(), round_up(width_, 2 * kLanes), 0.0f);
   part.rows = 0;
 }
 

@@ -20,7 +20,7 @@ struct Rows {
 // last `kValidRows` rows stay readable; other rows may be written too.
 class RowCursor {
  public:
-  static constexpr int kValidRows = 4;
+  static constexpr int kValidRows = 32;
 
   RowCursor(const Rows& rows, int64_t first) : rows_(rows), run_end_(first) {}
 
@@ -31,6 +31,19 @@ class RowCursor {
     char* row = at_;
     at_ += step_;
     return reinterpret_cast<T*>(row);
+  }
+
+  template <class T>
+  APEX_INLINE void take(int count, T** rows) {
+    if (left_ < count) {
+      for (int k = 0; k < count; ++k) rows[k] = next<T>();
+      return;
+    }
+    char* at = at_;
+    const int64_t step = step_;
+    for (int k = 0; k < count; ++k, at += step) rows[k] = reinterpret_cast<T*>(at);
+    at_ = at;
+    left_ -= count;
   }
 
   // Bytes from one row to the next, as long as the run of evenly spaced rows lasts.
@@ -65,7 +78,7 @@ class ColumnSums {
  public:
   ColumnSums(int parts, int64_t width);
 
-  // Where a part adds its next `rows` rows; whole vectors may be stored.
+  // Where a part adds its next `rows` rows; whole pairs of vectors may be stored.
   float* accumulator(int part, int rows) {
     Part& mine = parts_[part];
     if (mine.rows == 0 || mine.rows >= kRowsPerFlush) flush(mine);

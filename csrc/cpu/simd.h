@@ -84,6 +84,7 @@ inline std::array<T, kLanes> padded(const T* from, Tail tail) {
 }
 template <class T>
 __attribute__((noinline)) Vec load(const T* from, Tail tail) {
+  if (tail.count % kLanes == 0) return tail.count ? load(from, Full{}) : Vec{};
   return load(padded(from, tail).data(), Full{});
 }
 template <class T>
@@ -92,6 +93,7 @@ __attribute__((noinline)) IntVec load_bytes(const T* from, Tail tail) {
 }
 template <class T>
 __attribute__((noinline)) void store(T* to, Vec values, Tail tail) {
+  if (tail.count % kLanes == 0) return tail.count ? store(to, values, Full{}) : void();
   T lanes[kLanes];
   store(lanes, values, Full{});
   std::memcpy(to, lanes, tail.count * sizeof(T));
@@ -133,26 +135,36 @@ APEX_INLINE void unrolled(Body&& body) {
   for (int k = 0; k < count; ++k) body(k);
 }
 
-// Like `for_vectors`, where `body(i, part, sums)` adds to `n` vectors. Long sums move to double precision
-// block by block, so their error does not grow with the length.
-template <int n, class Body>
-APEX_INLINE std::array<Vec, n> sum_vectors(int64_t count, Body&& body) {
-  constexpr int64_t kBlock = 256 * kLanes;
+APEX_INLINE Vec add_to_total(double* total, Vec values, bool is_first) {
+  DoubleVec sum = {};
+  if (!is_first) std::memcpy(&sum, total, sizeof sum);
+  sum += __builtin_convertvector(values, DoubleVec);
+  std::memcpy(total, &sum, sizeof sum);
+  return __builtin_convertvector(sum, Vec);
+}
+
+// Adds up the `n` vectors that `block(begin, end)` returns for each block of [0, count). That happens in
+// double precision, so the error of a sum does not grow with its length.
+template <int n, class Block>
+APEX_INLINE std::array<Vec, n> sum_blocks(int64_t count, Block&& block) {
+  constexpr int64_t kBlock = 512 * kLanes;
   double totals[n][kLanes];
   for (int64_t begin = 0;; begin += kBlock) {
-    std::array<Vec, n> sums{};
-    for_vectors(std::min(kBlock, count - begin),
-                [&](int64_t i, auto part) APEX_BODY { body(begin + i, part, sums); });
+    std::array<Vec, n> sums = block(begin, std::min(begin + kBlock, count));
     if (__builtin_expect(count <= kBlock, true)) return sums;
-    unrolled<n>([&](int k) APEX_BODY {
-      DoubleVec total = {};
-      if (begin) std::memcpy(&total, totals[k], sizeof total);
-      total += __builtin_convertvector(sums[k], DoubleVec);
-      std::memcpy(totals[k], &total, sizeof total);
-      sums[k] = __builtin_convertvector(total, Vec);
-    });
+    unrolled<n>([&](int k) APEX_BODY { sums[k] = add_to_total(totals[k], sums[k], begin == 0); });
     if (begin + kBlock >= count) return sums;
   }
+}
+
+// Like `for_vectors`, where `body(i, part, sums)` adds to `n` vectors.
+template <int n, class Body>
+APEX_INLINE std::array<Vec, n> sum_vectors(int64_t count, Body&& body) {
+  return sum_blocks<n>(count, [&](int64_t begin, int64_t end) APEX_BODY {
+    std::array<Vec, n> sums{};
+    for_vectors(end - begin, [&](int64_t i, auto part) APEX_BODY { body(begin + i, part, sums); });
+    return sums;
+  });
 }
 
 // Calls `body(T{})` with the element type of a floating dtype.

@@ -48,7 +48,7 @@ struct Forward {
 template <class T, bool masked>
 void softmax_rows(const Forward& job, int64_t begin, int64_t end) {
   // Each step runs over a few rows before the next begins, which hides the latency of their reductions.
-  constexpr int kGroup = RowCursor::kValidRows;
+  constexpr int kGroup = 4;
   const int64_t keys = job.scores.columns.size, pitch = round_up(keys, kLanes);
   const int group = keys <= 512 ? kGroup : 1;
   const float scale = job.scale;
@@ -136,7 +136,7 @@ struct Backward {
 
 template <class T>
 void differentiate_rows(const Backward& job, int64_t begin, int64_t end) {
-  constexpr int kGroup = RowCursor::kValidRows;
+  constexpr int kGroup = 4;
   const int64_t keys = job.grads.columns.size;
   const int group = keys <= 512 ? kGroup : 1;
   const float scale = job.scale;

@@ -16,11 +16,11 @@ APEX_INLINE void store_words(void* to, __m256i words, Tail tail) {
   _mm256_mask_storeu_epi16(to, mask_of(tail), words);
 }
 
-APEX_INLINE Vec widen_bfloat16(__m256i words) {
-  const __m512i upper_halves =
-      _mm512_slli_epi32(_mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0), 16);
-  return Vec(_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, upper_halves, _mm512_castsi256_si512(words)));
+APEX_INLINE Vec widen_bfloat16(__m512i words, int first) {
+  const IntVec upper_halves = (IntVec{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} + first) << 16;
+  return Vec(_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, __m512i(upper_halves), words));
 }
+APEX_INLINE Vec widen_bfloat16(__m256i words) { return widen_bfloat16(_mm512_castsi256_si512(words), 0); }
 
 APEX_INLINE __m256i narrow_to_bfloat16(Vec values) {
 #ifdef __AVX512BF16__

@@ -17,14 +17,14 @@ APEX_INLINE void store_words(void* to, Bits words) {
 // float16 has to be converted by hand. Subnormals go through a float addition, which aligns and rounds them.
 constexpr uint32_t kSign = 0x80000000, kRebias = (127 - 15) << 23;
 
-inline Vec widen_half(Bits words) {
+__attribute__((noinline)) inline Vec widen_half(Bits words) {
   const Bits magnitude = (words & ~kSign) >> 3, normal = magnitude + kRebias;
   const Bits subnormal = Bits(Vec(normal + (1 << 23)) - 0x1p-14f);
   const IntVec exponent = IntVec(magnitude >> 23);
   return Vec((words & kSign) | (exponent == 0 ? subnormal : exponent == 31 ? normal + kRebias : normal));
 }
 
-inline Bits narrow_to_half(Vec values) {
+__attribute__((noinline)) inline Bits narrow_to_half(Vec values) {
   const Bits bits = Bits(values) & ~kSign;
   const Vec magnitude = Vec(bits);
   const Bits normal = (bits - kRebias + 0xfff + (bits >> 13 & 1)) >> 13, subnormal = Bits(magnitude + 0.5f);
