@@ -52,6 +52,8 @@ def _check(
     _check_rows("input", input, shape)
     _check_parameters(weight, bias, shape, rms)
     check_float("the output", dtype)
+    if dtype is torch.float64 and portable.math_dtype(input, weight, bias) is not dtype:
+        raise RuntimeError("the output has dtype torch.float64, but then an argument must have it too")
 
 
 def _fake(
@@ -123,7 +125,7 @@ def _check_backward(
     check_shape("saved", saved, grad.shape)
     check_dtype("saved", saved, grad.dtype if saved_output else input_dtype)
     check_shape("stats", stats, _stats_shape(grad, shape, rms))
-    check_dtype("stats", stats, torch.float32, torch.float64)
+    check_dtype("stats", stats, torch.float64, *(() if input_dtype is torch.float64 else (torch.float32,)))
     if len(wanted) != 2 or (wanted[0] and weight is None) or (wanted[1] and bias is None):
         raise RuntimeError(f"wanted is {list(wanted)}, but must flag weight and bias, each only if given")
 
