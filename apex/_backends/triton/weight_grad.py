@@ -1,4 +1,6 @@
-"""Adds a product of 16-bit matrices to a float32 one, which torch cannot ask of BLAS in every version."""
+"""Adds a product of 16-bit matrices to a float32 one, through cuBLAS where torch can ask that of it."""
+
+import functools
 
 import torch
 import triton
@@ -10,6 +12,7 @@ from apex._backends import portable
 from .launch import Launch, describe, kernel, planner
 from .rows import as_rows, multiple, pipeline_stages, vector_size
 
+_BLAS_WIDENS = torch.__version__ >= "2.11"  # earlier, addmm's `out_dtype` may refuse a float32 addend
 _BAND = tl.constexpr(8)  # tiles down a band; programs sweep a band together, to share loads in the cache
 
 
@@ -79,9 +82,17 @@ def _plan(
     )
 
 
+@functools.cache
+def _is_ampere_or_later(device: torch.device) -> bool:
+    return describe(device).vendor == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def accumulate_weight_grad(main_grad: Tensor, grad: Tensor, input: Tensor) -> None:
     if main_grad.dtype == grad.dtype:
         return portable.accumulate_weight_grad(main_grad, grad, input)
+    if _BLAS_WIDENS and grad.device.type == "cuda" and _is_ampere_or_later(grad.device):
+        torch.ops.aten.addmm.dtype_out(main_grad, grad.t(), input, torch.float32, out=main_grad)
+        return None
     (grad, grad_rows), (input, input_rows) = as_rows(grad), as_rows(input)
     launch = _plan(grad.device, grad.shape[0], *main_grad.shape, grad_rows.stride, input_rows.stride)
     return launch(main_grad, grad, input)
