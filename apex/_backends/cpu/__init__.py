@@ -1,6 +1,6 @@
 """Launchers for the C++ kernels in csrc/cpu: each allocates the outputs and makes one call."""
 
-from apex._backends.portable import accumulate_weight_grad, mla_preprocess
+from apex._backends.portable import mla_preprocess
 
 from .dense import beats_torch_linear, dense, dense_backward
 from .multi_tensor import (
@@ -14,3 +14,4 @@ from .multi_tensor import (
 from .norm import norm, norm_backward
 from .rope import rope, rope_2d
 from .softmax import softmax, softmax_backward
+from .weight_grad import accumulate_weight_grad
