@@ -10,10 +10,10 @@ import torch
 import apex
 from apex import _backends
 
-from . import layers, npu, optimizers
+from . import layers, npu, optimizers, weight_grad
 from .comparison import Check
 
-CHECKS: dict[str, Check] = {**layers.CHECKS, **optimizers.CHECKS}
+CHECKS: dict[str, Check] = {**layers.CHECKS, **optimizers.CHECKS, **weight_grad.CHECKS}
 
 # The largest error allowed, as a fraction of the largest value in the tensor.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
