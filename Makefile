@@ -4,7 +4,7 @@ PYTHON := $(VENV)/bin/python
 PYTEST := $(PYTHON) -m pytest -q
 export PYTHONPATH := $(CURDIR):$(CURDIR)/shims
 
-.PHONY: build demo wheel bench lint test test-cpu test-npu test-npu-sanitized test-slow
+.PHONY: build demo wheel bench lint test test-cpu test-npu test-npu-sanitized test-slow test-clients
 
 $(VENV)/ready: requirements-dev.txt
 	python3 -m venv $(VENV)
@@ -29,7 +29,7 @@ lint: $(VENV)/ready
 	$(VENV)/bin/mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $$(git ls-files '*.cpp' '*.h')
 
-test: test-cpu test-npu
+test: test-cpu test-npu test-clients
 
 test-cpu: build
 	OMP_WAIT_POLICY=passive $(PYTEST) -n 2 tests/test_*.py
@@ -41,6 +41,17 @@ test-npu: build
 
 test-npu-sanitized: build
 	VENV=$(VENV) tests/ascend/sanitized pytest -q -n 2 --target npu tests/test_*.py tests/ascend
+
+# Each client is installed into a folder of its own, without dependencies, so none can replace torch.
+CLIENT_PIP := DS_ACCELERATOR=cpu $(PYTHON) -m pip install --quiet --no-deps --no-compile --no-build-isolation
+build/clients/ready: tests/clients/requirements.txt | $(VENV)/ready
+	rm -rf $(@D)
+	$(CLIENT_PIP) --target $(@D)/current -r $<
+	$(CLIENT_PIP) --target $(@D)/megatron-0.12 megatron-core==0.12.0
+	touch $@
+
+test-clients: build build/clients/ready
+	$(PYTEST) tests/clients
 
 test-slow: build
 	$(PYTEST) -m slow tests/test_*.py
