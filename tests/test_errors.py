@@ -6,6 +6,7 @@ The checks come before the choice of a back end, so the messages are the same on
 import pytest
 import torch
 from expecttest import assert_expected_inline
+from fused_weight_gradient_mlp_cuda import wgrad_gemm_accum_fp32
 from torch import ones
 
 from apex.contrib.layer_norm import FastLayerNorm
@@ -197,5 +198,25 @@ bias has shape [4], but must have shape [3]
 bias has dtype torch.float64, but must be torch.float32
 grad has shape [3, 3], but must have shape [2, 3]
 pre_gelu has shape [2, 4], but must have shape [2, 3]
+""",
+    )
+
+
+def test_weight_gradient():
+    input, grad = ones(2, 4).half(), ones(2, 3).half()
+    assert_expected_inline(
+        errors(
+            (wgrad_gemm_accum_fp32, input, grad.float(), ones(3, 4)),
+            (wgrad_gemm_accum_fp32, input, ones(5, 3).half(), ones(3, 4)),
+            (wgrad_gemm_accum_fp32, input, grad, ones(4, 3)),
+            (wgrad_gemm_accum_fp32, input, grad, ones(3, 4).bfloat16()),
+            (wgrad_gemm_accum_fp32, input, grad, ones(4).expand(3, 4)),
+        ),
+        """\
+grad has dtype torch.float32, but must be torch.float16
+grad has shape [5, 3], but must be [the input's 2 rows, out_features]
+main_grad has shape [4, 3], but must have shape [3, 4]
+main_grad has dtype torch.bfloat16, but must be torch.float16 or torch.float32
+main_grad is expanded, but must own each element it has
 """,
     )

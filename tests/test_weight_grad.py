@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from expecttest import assert_expected_inline
 from fused_weight_gradient_mlp_cuda import wgrad_gemm_accum_fp16, wgrad_gemm_accum_fp32
 from torch import bfloat16, float16, float32
 
@@ -92,25 +91,3 @@ def test_compiles():
     compiled = torch.compile(wgrad_gemm_accum_fp32, backend="aot_eager", fullgraph=True, dynamic=True)
     compiled(torch.ones(5, 2, 4).bfloat16(), torch.ones(5, 2, 3).bfloat16(), main_grad)
     assert (main_grad == 11).all()
-
-
-def test_errors():
-    def error(input=None, grad=None, main_grad=None):
-        defaults = torch.ones(2, 4).half(), torch.ones(2, 3).half(), torch.ones(3, 4)
-        with pytest.raises(RuntimeError) as caught:
-            wgrad_gemm_accum_fp32(
-                *(d if x is None else x for x, d in zip((input, grad, main_grad), defaults, strict=True))
-            )
-        return f"{caught.value}\n"
-
-    errors = error(grad=torch.ones(2, 3)) + error(grad=torch.ones(5, 3).half())
-    errors += error(main_grad=torch.ones(4, 3)) + error(main_grad=torch.ones(3, 4).bfloat16())
-    assert_expected_inline(
-        errors,
-        """\
-grad has dtype torch.float32, but must be torch.float16
-grad has shape [5, 3], but must be [the input's 2 rows, out_features]
-main_grad has shape [4, 3], but must have shape [3, 4]
-main_grad has dtype torch.bfloat16, but must be torch.float16 or torch.float32
-""",
-    )
