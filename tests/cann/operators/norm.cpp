@@ -129,6 +129,7 @@ ACLNN(nn, RmsNorm, const aclTensor* x, const aclTensor* gamma, double epsilon, c
     REQUIRE(rstdOut->shape[axis] == 1 || (axis < x->rank() && rstdOut->shape[axis] == x->shape[axis]),
             kTiling, "each axis of rstdOut must be 1 or that of x");
   REQUIRE(epsilon >= 0, kTiling, "epsilon is negative");
+  if (!version_at_least(9, 0) && x->numel() > UINT32_MAX) return {};  // its offsets wrap
   return [=] {
     const Tensor values = rows.of(x), rstd = (row_mean(values.square()) + float(epsilon)).rsqrt();
     write_dense(yOut, values * rstd * wide(gamma).flatten());

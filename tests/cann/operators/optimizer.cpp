@@ -41,14 +41,41 @@ static void check_output_list(const aclTensorList* x, const aclTensorList* out, 
   check_list(out, type(x->values[0]), x->values.size(), code);
 }
 
+// The list is spread evenly over the cores, and a core has room for 256 partial sums of about 85 KB each.
+static bool overflows_partial_sums(const aclTensorList* list) {
+  int64_t total = 0, largest = 0;
+  for (auto* tensor : list->values) {
+    total += tensor->span_bytes();
+    largest = std::max(largest, tensor->span_bytes());
+  }
+  return std::min(largest, total / kVectorCores) > 256 * 85 * 1024;
+}
+
 ACLNN(nn, ForeachNorm, const aclTensorList* x, const aclScalar* scalar, const aclTensorList* out) {
   check_list(x, kFloats, 256, kTiling);
   check_output_list(x, out, kTiling);
   for (auto* norm : out->values) REQUIRE(norm->numel() == 1, kTiling, "each output must have one element");
+  if (!version_at_least(9, 1) && overflows_partial_sums(x)) return {};  // the outputs stay poisoned
   return [=] {
-    const double order = std::trunc(number(scalar).toDouble()) == 1 ? 1 : 2;  // there is no other kernel
+    const bool absolute = std::trunc(number(scalar).toDouble()) == 1;  // any other order gives the 2-norm
+    for (size_t index = 0; index < x->values.size(); ++index) {
+      const Tensor values = wide(x->values[index]);
+      write_dense(out->values[index], absolute ? values.abs().sum() : values.square().sum().sqrt());
+    }
+  };
+}
+
+ACLNN(nn, ForeachCopy, const aclTensorList* x, const aclTensorList* out) {
+  check_list(x, kReals | kBool | at::kUInt16 | at::kUInt32, 256, kTiling);
+  REQUIRE(out->values.size() == x->values.size(), kTiling, "x and out differ in length");
+  const auto dtype = type(x->values[0]);
+  const bool casts = version_at_least(9, 1) && kFloats.has(dtype);
+  check_list(out, !casts ? dtype : dtype == kFloat ? kFloats : Dtypes(dtype) | kFloat, 256, kTiling);
+  for (size_t index = 0; index < x->values.size(); ++index)
+    check_shape({out->values[index]}, x->values[index]->shape, kTiling);
+  return [=] {
     for (size_t index = 0; index < x->values.size(); ++index)
-      write_dense(out->values[index], at::linalg_vector_norm(wide(x->values[index]).to(at::kDouble), order));
+      write_dense(out->values[index], read(x->values[index]).clone());
   };
 }
 

@@ -63,9 +63,15 @@ ACLNN(nn, LinalgVectorNorm, const aclTensor* self, const aclScalar* ord, const a
   check_dtype({self, out}, kFloats);
   check_dtype({out}, type(dtype));
   const Dims axes = check_reduction(self, dims, keepDims, out);
+  const PlainDispatch plain;
+  const double order = number(ord).toDouble();
+  const bool usual = std::isinf(order) || order == 0 || order == 1 || order == 2 || order == 3;
+  REQUIRE(usual || version_at_least(9, 0), kInvalid, "ord must be 0, 1, 2, 3 or infinite");
   return [=] {
-    write(out,
-          self->empty() ? at::zeros({}) : at::linalg_vector_norm(wide(self).to(at::kDouble), number(ord), axes, keepDims));
+    if (self->empty()) return write(out, at::zeros({}));
+    // ATen's own 2-norm adds in order, which loses more digits than a device does.
+    write(out, order == 2 ? wide(self).square().sum(axes, keepDims).sqrt()
+                          : at::linalg_vector_norm(wide(self), order, axes, keepDims));
   };
 }
 

@@ -1,5 +1,8 @@
 // Rotary embeddings (ops-transformer: posembedding/rotary_position_embedding and _grad).
+#include <unistd.h>
+
 #include "operators/operator.h"
+#include "runtime/control.h"
 
 namespace cann {
 
@@ -47,11 +50,11 @@ static RopeLayout guess_layout(const aclTensor* tensor, const aclTensor* cos) {
   if (table[0] == 1 && table[1] == 1 && table[2] == 1)
     return positions(x[0] == 1 || x[1] == 1 || x[2] == 1 ? x[0] * x[1] * x[2] : 0, 1, 1);
   if (differs[0] && differs[1]) {
-    constexpr int64_t kCores = 40;
     const int64_t repeats = x[0] * x[1];
     const bool aligned = x[3] / 2 * element_type(tensor->dtype).bytes % 32 == 0;
-    REQUIRE(aligned ? repeats <= 8 * x[2] : x[3] >= 80 || 2 * repeats <= (x[2] + kCores - 1) / kCores,
-            kTiling, "the BNSD layout is refused when B * N is large next to S");
+    REQUIRE(
+        aligned ? repeats <= 8 * x[2] : x[3] >= 80 || 2 * repeats <= (x[2] + kVectorCores - 1) / kVectorCores,
+        kTiling, "the BNSD layout is refused when B * N is large next to S");
     return positions(repeats, x[2], 1);
   }
   if (differs[0] && differs[2]) return positions(x[0], x[1], x[2]);
@@ -93,6 +96,14 @@ static bool gap_overflows(const aclTensor* dy, const aclTensor* cos) {
   return x[3] % 64 == 0 && cos->numel() > x[3] && gap > UINT16_MAX;
 }
 
+// The gradient's tiling fills one global (op_host/rope_half_grad_tiling.cpp), which threads overwrite.
+static bool another_thread_tiled() {
+  static std::atomic<int64_t> tilings;
+  const int64_t ours = ++tilings;
+  if (cann_shared.launch_delay_us) usleep(cann_shared.launch_delay_us);
+  return tilings != ours;
+}
+
 ACLNN(transformer, RotaryPositionEmbeddingGrad, const aclTensor* dy, const aclTensor* cos,
       const aclTensor* sin, NULLABLE const aclTensor* xOptional, int64_t mode, const aclTensor* dxOut,
       const aclTensor* dcosOut, const aclTensor* dsinOut) {
@@ -107,7 +118,7 @@ ACLNN(transformer, RotaryPositionEmbeddingGrad, const aclTensor* dy, const aclTe
           to_json(x));
   REQUIRE(!xOptional || dy->numel() / cos->numel() <= 1024, kTiling,
           "with x given, B * N must be at most 1024");
-  if (mode != kInterleaved && gap_overflows(dy, cos))
+  if (mode != kInterleaved && (gap_overflows(dy, cos) || another_thread_tiled()))
     return {};  // the outputs stay poisoned; a device computes on the wrong rows
   return [=] {
     const Tensor gradient = wide(dy);

@@ -131,7 +131,7 @@ int aclrtSetCurrentContext(Context* context) { return aclrtSetDevice(context->de
 int aclrtDeviceCanAccessPeer(int32_t* can, int32_t, int32_t) { return *can = 1, 0; }
 
 int aclGetDeviceCapability(uint32_t, int what, int64_t* value) {
-  const int64_t cube_cores_vector_cores_l2_bytes[] = {20, 40, 192 << 20};
+  const int64_t cube_cores_vector_cores_l2_bytes[] = {kVectorCores / 2, kVectorCores, 192 << 20};
   return *value = cube_cores_vector_cores_l2_bytes[what % 3], 0;
 }
 

@@ -6,6 +6,7 @@
 
 namespace cann {
 
+constexpr int64_t kVectorCores = 40;
 // All ones: NaN in every floating type, -1 in the signed integers.
 constexpr int kPoison = 0xFF;
 // What the runtime returns after a kernel has touched memory that is not its own.

@@ -25,11 +25,11 @@ constexpr std::string_view kKept =
     " _local_scalar_dense _efficientzerotensor"
     // Layers, whose calls are compared with the adapters'.
     " native_layer_norm native_layer_norm_backward _softmax _softmax_backward_data mm addmm addmm_ bmm linear"
-    " matmul matmul_backward gelu gelu_backward _amp_foreach_non_finite_check_and_unscale_"
+    " matmul matmul_backward gelu gelu_backward _amp_foreach_non_finite_check_and_unscale_ _foreach_copy_"
+    " _fused_adamw_ _foreach_norm linalg_vector_norm"
     // Building blocks.
-    " add add_ sub sub_ mul mul_ div.Tensor div.Scalar div.out div_.Tensor div_.Scalar abs neg sin cos exp "
-    "sqrt"
-    " rsqrt reciprocal tanh fill_ zero_ masked_fill_.Scalar where.self eq ne lt le gt ge logical_not"
+    " add add_ sub sub_ mul mul_ div.Tensor div.Scalar div.out div_.Tensor div_.Scalar abs neg sin cos exp"
+    " sqrt rsqrt reciprocal tanh fill_ zero_ masked_fill_.Scalar where.self eq ne lt le gt ge logical_not"
     " logical_and logical_or maximum minimum addcmul addcdiv triu tril cat index_select searchsorted.Tensor"
     " clamp arange sum mean amax ";
 
