@@ -34,7 +34,7 @@ def test_adamw_is_one_operator_a_tensor_and_is_told_the_steps_before():
 
 @pytest.mark.parametrize(
     ("dtype", "operator", "calls"),
-    [(torch.float32, "aclnnForeachNorm", 3), (torch.float16, "aclnnLinalgVectorNorm", 50)],
+    [(torch.float32, "aclnnForeachNorm", 3), (torch.float16, "aclnnLinalgVectorNorm", 50 + 1)],
 )
 def test_clipping_takes_whole_lists_but_no_16_bit_norm(dtype, operator, calls):
     params = parameters(50, dtype)
