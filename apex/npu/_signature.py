@@ -8,6 +8,18 @@ _DECLARATION = re.compile(r"\baclnnStatus\s+aclnn(\w+)GetWorkspaceSize\s*\(([^;{
 _PARAMETER = re.compile(r"((?:\w+ |\* )+)([A-Za-z_]\w*)", re.ASCII)
 _TYPE_WORDS = {"const", "char", "short", "int", "long", "signed", "unsigned", "float", "double", "bool"}
 _OUTPUT_NAME = re.compile(r"(out|(?!gradOut)\w+Out|\w+Ref)(Optional)?")
+# Where a header marks no output and the operator writes several, their places among its tensors.
+_UNMARKED_OUTPUTS = {
+    "ForeachNonFiniteCheckAndUnscale": slice(2),
+    "GeluQuant": slice(-2, None),
+    "GroupedDynamicMxQuant": slice(-2, None),
+    "GroupedDynamicMxQuantV2": slice(-2, None),
+    "GroupedQuantMax": slice(-2, None),
+    "InplaceRReluWithNoise": slice(2),
+    "ModulateBackward": slice(-3, None),
+    "NsaCompressAttentionInfer": slice(-2, None),
+    "QuantMax": slice(-2, None),
+}
 _PLAN_RESULTS = ["uint64_t*", "aclOpExecutor**"]
 
 
@@ -33,8 +45,8 @@ class Signature:
         """The tensors that it writes. C does not say, so this goes by the habits of CANN's headers."""
         tensors = [p for p in self.parameters if p.type in ("aclTensor*", "aclTensorList*")]
         marked = [p for p in tensors if not p.const or _OUTPUT_NAME.fullmatch(p.name)]
-        by_place = tensors[:1] if self.name.startswith("Inplace") else tensors[-1:]
-        return [p.name for p in marked or by_place]
+        usual_place = slice(1) if self.name.startswith("Inplace") else slice(-1, None)
+        return [p.name for p in marked or tensors[_UNMARKED_OUTPUTS.get(self.name, usual_place)]]
 
     def __str__(self) -> str:
         return f"aclnn{self.name}({', '.join(map(str, self.parameters))})"

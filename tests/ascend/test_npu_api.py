@@ -158,6 +158,7 @@ def test_outputs():
         "LayerNormBackward": ["gradInputOut", "gradWeightOut", "gradBiasOut"],
         "InplaceAddmm": ["selfRef"],
         "GeluBackward": ["gradInput"],
+        "ForeachNonFiniteCheckAndUnscale": ["scaledGrads", "foundInf"],
     }
     assert {name: npu.signature(name).outputs for name in expected} == expected
     assert parse(
