@@ -65,8 +65,9 @@ std::tuple<Tensor, Tensor, Tensor> dense_backward(const Tensor& grad, const Tens
 
 void accumulate_weight_grad(const Tensor& main_grad, const Tensor& grad, const Tensor& input) {
   const Tensor total = plain(main_grad);
-  if (total.dtype() != grad.dtype() && is_atlas_a2_or_a3() && cann_is_at_least(8, 5)) {
-    // From this release on, a product of 16-bit matrices reaches a float32 sum unrounded.
+  // From CANN 8.5 on, a product of 16-bit matrices reaches a float32 sum unrounded. A sum of one row is taken
+  // for a bias, whose kernel 9.1 no longer uses on these chips.
+  if (total.dtype() != grad.dtype() && total.size(0) > 1 && is_atlas_a2_or_a3() && cann_is_at_least(8, 5)) {
     aclnnInplaceAddmm(total, plain(grad).t(), plain(input), 1, 1, kKeepDtype);
   } else {
     total.addmm_(cast(grad, total.scalar_type()).t(), cast(input, total.scalar_type()));

@@ -18,8 +18,8 @@ ACLNN(RmsNormGrad, const aclTensor* dy, const aclTensor* x, const aclTensor* rst
       const aclTensor* dxOut, const aclTensor* dgammaOut);
 
 constexpr int64_t kFastLayerNormMaxWidth = 583'705'600;
-constexpr int64_t kFastLayerNormElementLimit = int64_t{1} << 32;  // its offsets have 32 bits
-constexpr double kSmallestDivisor = 0x1p-20;                      // as in the portable back end
+constexpr int64_t kMaxElementsPerLaunch = UINT32_MAX;  // the forward kernels' offsets have 32 bits
+constexpr double kSmallestDivisor = 0x1p-20;           // as in the portable back end
 
 struct Rows {
   Rows(const Tensor& tensor, IntArrayRef shape)
@@ -36,6 +36,17 @@ struct Rows {
   // A weight or bias, or `neutral` everywhere in its place: aclnn would fill one on each call, if at all.
   View parameter(const OptionalTensor& given, double neutral, ScalarType dtype, const Tensor& beside) const {
     return reshaped(given ? cast(*given, dtype) : filled(width, neutral, dtype, beside), width);
+  }
+
+  // Calls `launch` on the same rows of each view, in as few parts as the kernels can index.
+  template <class... Views>
+  void in_parts(auto launch, Views... views) const {
+    const int64_t step = std::max<int64_t>(kMaxElementsPerLaunch / width, 1);
+    for (int64_t left = count; left > 0; left -= step) {
+      ((views.sizes[0] = std::min(step, left)), ...);
+      launch(views...);
+      ((views.offset += step * views.strides[0]), ...);
+    }
   }
 
   int64_t width, count;
@@ -63,7 +74,7 @@ std::tuple<Tensor, Tensor> composed_rms_norm(const Rows& rows, const Tensor& inp
 std::tuple<Tensor, Tensor> norm(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias,
                                 IntArrayRef shape, double eps, bool rms, ScalarType dtype) {
   const Rows rows(input, shape);
-  if (rms && !(aclnnRmsNorm.is_usable() && eps >= 0))
+  if (rms && !(aclnnRmsNorm.is_usable() && eps >= 0 && rows.width <= kMaxElementsPerLaunch))
     return composed_rms_norm(rows, input, weight, eps, dtype);
 
   const Tensor x = cast(input, shared_dtype(input.scalar_type(), dtype));
@@ -71,16 +82,18 @@ std::tuple<Tensor, Tensor> norm(const Tensor& input, const OptionalTensor& weigh
                stats = empty({rms ? 1 : 2, rows.count}, at::kFloat, x);
   if (rms) {
     const View gamma = rows.parameter(weight, 1, parameter_dtype(x, weight, bias), x);
-    aclnnRmsNorm(rows.of(x), gamma, eps, rows.of(y), rows.column(stats, 0));
+    rows.in_parts([&](auto& in, auto& out, auto& rstd) { aclnnRmsNorm(in, gamma, eps, out, rstd); },
+                  rows.of(x), rows.of(y), rows.column(stats, 0));
   } else {
     // aclnnLayerNorm rounds its statistics to the weight's dtype, whatever the dtype of their tensors.
-    const bool fast = aclnnFastLayerNorm.is_usable() && rows.width <= kFastLayerNormMaxWidth &&
-                      x.numel() < kFastLayerNormElementLimit;
+    const bool fast = aclnnFastLayerNorm.is_usable() && rows.width <= kFastLayerNormMaxWidth;
     const ScalarType parameters = fast ? parameter_dtype(x, weight, bias) : at::kFloat;
-    (fast ? aclnnFastLayerNorm : aclnnLayerNorm)(rows.of(x), rows.width,
-                                                 rows.parameter(weight, 1, parameters, x),
-                                                 rows.parameter(bias, 0, parameters, x), eps, rows.of(y),
-                                                 rows.column(stats, 1), rows.column(stats, 0));
+    const View gamma = rows.parameter(weight, 1, parameters, x),
+               beta = rows.parameter(bias, 0, parameters, x);
+    const auto launch = [&](auto& in, auto& out, auto& mean, auto& rstd) {
+      (fast ? aclnnFastLayerNorm : aclnnLayerNorm)(in, rows.width, gamma, beta, eps, out, mean, rstd);
+    };
+    rows.in_parts(launch, rows.of(x), rows.of(y), rows.column(stats, 1), rows.column(stats, 0));
   }
   return {cast(y, dtype), stats};
 }

@@ -44,7 +44,10 @@ Tensor rotate(const Tensor& x, const Tensor& cos, const Tensor& sin, bool adjoin
     return cast(wide * cos + swap_halves(wide, /*negate_upper=*/true) * sin, dtype).contiguous();
   }
   const Tensor output = empty(x.sizes(), dtype, x);
-  if (adjoint) {  // without `x` it computes no gradients of the tables, but still wants tensors for them
+  if (adjoint) {
+    static std::mutex planning;  // its phase one keeps the tiling in a global
+    const std::lock_guard lock(planning);
+    // Without `x` it computes no gradients of the tables, but still wants tensors for them.
     aclnnRotaryPositionEmbeddingGrad(x, cos, sin, /*x=*/Tensor(), kRotateHalves, output,
                                      empty(cos.sizes(), dtype, x), empty(cos.sizes(), dtype, x));
   } else {

@@ -5,6 +5,7 @@ import re
 import weakref
 
 import cann
+import oracle
 import pytest
 import torch
 import torch_npu
@@ -164,12 +165,29 @@ def test_rope_backward_of_positions_beyond_2_mib(batch, operator):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rows", "operator"), [(2**12 - 1, "aclnnFastLayerNorm"), (2**12, "aclnnLayerNorm")])
-def test_layer_norm_of_2_to_the_32_elements(rows, operator):
-    x = randn(1, 2**20, dtype=torch.half).expand(rows, -1)
+@pytest.mark.parametrize("rms", [False, True])
+@pytest.mark.parametrize(("rows", "parts"), [(4095, [4095]), (4097, [4095, 2])])
+def test_norms_split_2_to_the_32_elements(rows, parts, rms):
+    x = randn(2**20 + rows, dtype=torch.half).as_strided((rows, 2**20), (1, 1))
     with cann.no_kernels(), cann.trace() as trace:
-        ops.norm(x, None, None, [2**20], 1e-5, False, x.dtype)
-    assert trace.launches[-1] == operator
+        ops.norm(x, None, None, [2**20], 1e-5, rms, x.dtype)
+    seen = [
+        [(arg.shape[0], arg.offset) for arg in call.args.values() if len(getattr(arg, "shape", ())) == 2]
+        for call in trace.calls
+        if "Norm" in call.name
+    ]
+    assert seen == [  # input, output, mean, rstd
+        [(count, at) for at in (first, first * 2**20, *([] if rms else [rows + first]), first)]
+        for first, count in zip((0, 4095), parts, strict=False)
+    ]
+
+
+@pytest.mark.parametrize("width", [50, 5000])
+def test_layer_norm_of_a_huge_mean_errs_by_the_rounding_of_that_mean_alone(width):
+    x, half_a_last_place = torch.randn(64, width) - 1e6, 2.0**-5
+    rstd = ops.norm(x.npu(), None, None, [width], 0.0, False, x.dtype)[1][0].cpu()
+    excess = rstd.double() ** -2 - x.double().var(1, correction=0)
+    assert excess.min() > -1e-6 and excess.max() < half_a_last_place**2 + 1e-6
 
 
 @pytest.mark.parametrize("adjoint", [False, True])
@@ -180,6 +198,16 @@ def test_rope_rounds_its_tables_and_nothing_else(dtype, adjoint):
     expected = ops.rope(t.double(), cos.to(dtype), sin.to(dtype), None, False, adjoint).to(dtype)
     for tables in ((angles.npu(), None), (cos.npu(), sin.npu())):
         assert torch.equal(ops.rope(t.npu(), *tables, None, False, adjoint).cpu(), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_rope_is_nearer_float64_than_apex_on_cuda(dtype):
+    t, angles = torch.randn(64, 2, 4, 128).to(dtype), torch.randn(64, 1, 1, 128) * 1000
+    exact = oracle.rope(t.double(), angles.double())
+    ours = ops.rope(t.npu(), angles.npu(), None, None, False, False).cpu()
+    as_apex = oracle.rope_cached(t, angles.cos().to(dtype), angles.sin().to(dtype))  # each product is rounded
+    assert (ours - exact).norm() < (as_apex - exact).norm()
+    assert (ours - exact).norm() < 1.5 * (exact.to(dtype) - exact).norm()
 
 
 @pytest.mark.parametrize("batch_major", [False, True])
@@ -205,6 +233,15 @@ def test_bad_cu_seqlens_reach_no_other_memory(bounds, dtype):
 def test_a_token_outside_every_sequence_keeps_its_bits():
     t = torch.tensor([[[1.0, 2.0]], [[torch.inf, 3.0]]])
     launches_matching_cpu(ops.rope, t, torch.ones(1, 1, 1, 2), None, torch.tensor([0, 1]), False, False)
+
+
+@pytest.mark.parametrize(("rows", "operands"), [(1, torch.float32), (2, torch.bfloat16)])
+def test_a_weight_gradient_of_one_row_is_widened(rows, operands):
+    total, ones = torch.zeros(rows, 2).npu(), torch.ones(257, 2).bfloat16().npu()
+    with cann.trace() as trace:
+        ops.accumulate_weight_grad(total, ones[:, :rows], ones)
+    assert trace.call("aclnnInplaceAddmm").args["mat1"].dtype == operands
+    assert (total.cpu() == 257).all()  # which bfloat16 cannot hold
 
 
 def builds_mask(keys):

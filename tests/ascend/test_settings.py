@@ -97,9 +97,9 @@ def test_older_cann():
         from ascend.test_like_torch_npu import check_layer_norm
         check_without_fused_operators()
         check_layer_norm("aclnnLayerNorm", torch.bfloat16, torch.float32)
-        total, ones = torch.zeros(1, 1).npu(), torch.ones(257, 1).bfloat16().npu()
+        total, ones = torch.zeros(2, 2).npu(), torch.ones(257, 2).bfloat16().npu()
         torch.ops.apex.accumulate_weight_grad(total, ones, ones)
-        assert total.item() == 257  # which bfloat16 cannot hold
+        assert total[0, 0].item() == 257  # which bfloat16 cannot hold
     """
     in_new_process(code, hide=FUSED, CANN_VERSION="8.2.RC1")
 
@@ -122,6 +122,16 @@ def test_threads():
         results = [result for batch in pool.map(work, range(4)) for result in batch]
     torch.npu.synchronize()
     assert all(torch.equal(result.cpu(), expected) for result in results)
+
+
+def test_rope_backward_from_several_threads():
+    """Autograd has a thread per device, and this operator's phase one is not reentrant."""
+    inputs, table = [randn(4, batch, 2, 8) for batch in range(1, 5)], randn(4, 1, 1, 8)
+    backward = lambda t: torch.ops.apex.rope(t, table, table, None, False, True)
+    expected = [backward(t).cpu() for t in inputs] * 10
+    with cann.slow_launches(0.002), ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(backward, inputs * 10))
+    torch.testing.assert_close([result.cpu() for result in results], expected, rtol=0, atol=0)
 
 
 def test_determinism_reaches_cann_before_any_op_of_torch_npu():
