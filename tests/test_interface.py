@@ -340,6 +340,14 @@ def test_manual_rms_norm():
     )
 
 
+def test_the_norm_modules_survive_mindspeeds_patches(monkeypatch):
+    for name in ("fused_layer_norm_affine", "FusedLayerNormAffineFunction"):
+        monkeypatch.setattr(apex.normalization.fused_layer_norm, name, None)
+    x = torch.randn(3, 4)
+    for layer in (FusedLayerNorm, MixedFusedLayerNorm, FastLayerNorm):
+        torch.testing.assert_close(layer(4)(x), nn.LayerNorm(4)(x))
+
+
 def test_megatron_can_see_memory_efficient():
     for function in (FusedLayerNormAffineFunction, apex.contrib.layer_norm.layer_norm.FastLayerNormFN):
         assert "memory_efficient" in inspect.getfullargspec(function.forward).args

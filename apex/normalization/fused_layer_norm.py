@@ -220,9 +220,9 @@ class FusedLayerNorm(_FusedNorm):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return _scripted_layer_norm(input, self.weight, self.bias, self.normalized_shape, self.eps, False)
-        return fused_layer_norm_affine(
-            input, self.weight, self.bias, self.normalized_shape, self.eps, self.memory_efficient
-        )
+        # Not through `fused_layer_norm_affine`, which MindSpeed replaces with one of fewer parameters.
+        shape, efficient = self.normalized_shape, self.memory_efficient
+        return _normalize(input, self.weight, self.bias, shape, self.eps, efficient, False, input.dtype)
 
 
 class FusedRMSNorm(_FusedNorm):
