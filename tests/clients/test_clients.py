@@ -20,7 +20,7 @@ def run_both(program, folder, *first_on_path):
     # transformers looks for a distribution named apex, which a checkout lacks.
     (metadata := folder / f"apex-{apex.__version__}.dist-info").mkdir()
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: apex\nVersion: {apex.__version__}\n")
-    paths = *first_on_path, INSTALLED / "current", ROOT, ROOT / "shims", folder
+    paths = *first_on_path, INSTALLED / "current", ROOT, ROOT / "shims", ROOT / "tests", folder
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "OMP_NUM_THREADS": "1",
@@ -94,6 +94,10 @@ def test_megatron_refuses_rms_norm_beside_any_apex_unless_given_the_final_norm(m
     ours, theirs = pair = megatron["rms_norm"]
     assert "is not supported in FusedLayerNorm" in ours["error"] and theirs["error"] is None
     assert_agree(pair, 1e-5, "losses", "gradients")
+
+
+def test_the_manuals_snippets_run(megatron):
+    assert megatron["snippets"][0]["count"] > 0
 
 
 def test_megatron_measures_and_clips_gradients(megatron):

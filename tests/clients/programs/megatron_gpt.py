@@ -3,6 +3,7 @@
 import contextlib
 
 import harness
+import test_docs
 import torch
 
 # The two patches that Megatron needs on a machine without CUDA, with or without apex.
@@ -112,6 +113,13 @@ def gradient_norm_and_clipping():
     return {"norm": norm, "clipped": gradients}
 
 
+def snippets():
+    """The blocks of the docs that are marked `needs: clients`."""
+    for page in test_docs.PAGES:
+        test_docs.run(page, "clients")
+    return {"count": sum(len(test_docs.blocks(page, "clients")) for page in test_docs.PAGES)}
+
+
 harness.start_one_rank()
 parallel_state.initialize_model_parallel()
-harness.run(float32, bfloat16, rms_norm, gradient_norm_and_clipping)
+harness.run(float32, bfloat16, rms_norm, gradient_norm_and_clipping, snippets)
