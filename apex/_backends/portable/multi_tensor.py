@@ -175,7 +175,8 @@ def advance_lamb(
 ) -> Iterator[Tensor]:
     """Advance each row's moments, and yield its update."""
     for param, grad, exp_avg, exp_avg_sq in _rows(params, grads, exp_avgs, exp_avg_sqs):
-        grad = grad.to(math_dtype(grad, param, exp_avg, exp_avg_sq)) * _scalar(inv_scale, 1.0)
+        dtype = math_dtype(grad, param, exp_avg, exp_avg_sq)
+        grad = (grad.to(dtype) * _scalar(inv_scale, 1.0)).to(dtype)  # a float64 scale would widen a 0-d one
         first, second = _moments(rule, grad, param, exp_avg, exp_avg_sq)
         _store(None, (exp_avg, first), (exp_avg_sq, second))
         yield _update(rule, param, first, second)
