@@ -4,10 +4,8 @@ A batch has one dtype per list. The tensors at one index, a *row*, fill their me
 the same order, so a kernel needs only an address each and one length. Unlike elsewhere, they may be empty.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,66 +17,22 @@ from apex import _backends
 from apex._backends import portable
 from apex._ops.checks import check_float, check_shape, check_writable, shape_error
 from apex._ops.op import Op, is_plain, needs_formula
+from apex._ops.tensor_list import are_plain_types, as_uniform, dtype_of, extent
 
-PLAIN_TYPES = {Tensor, torch.nn.Parameter}
-_KERNEL_DTYPES = torch.float32, torch.bfloat16, torch.float16
 _VERSIONS_TAKE_LISTS = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 5)
-
-# Reading one attribute of a small tensor costs as much as its arithmetic, so the common case stays in `map`.
-device_of, dtype_of = attrgetter("device"), attrgetter("dtype")
-
-
-def _is_lazy(tensor: Tensor) -> bool:
-    """Whether the tensor's memory does not hold its values."""
-    return tensor.is_neg() or tensor._is_zerotensor()
-
-
-class Uniform(list[Tensor]):
-    """Plain tensors that have just passed `is_uniform`, so that the next ops need not look again."""
-
-
-def _are_plain_types(tensors: Sequence[Tensor]) -> bool:
-    return type(tensors) is Uniform or PLAIN_TYPES.issuperset(map(type, tensors))
-
-
-def is_uniform(tensors: Sequence[Tensor]) -> bool:
-    """Whether these are contiguous tensors on one device, of one dtype that kernels take."""
-    if type(tensors) is Uniform:
-        return True
-    first = tensors[0]
-    if first.dtype not in _KERNEL_DTYPES or first.layout is not torch.strided or first.is_nested:
-        return False
-    try:
-        return (
-            list(map(dtype_of, tensors)).count(first.dtype) == len(tensors)
-            and list(map(device_of, tensors)).count(first.device) == len(tensors)
-            and all(map(Tensor.is_contiguous, tensors))
-            and not any(map(Tensor.is_neg, tensors))
-            and not any(map(Tensor._is_zerotensor, tensors))
-        )
-    except RuntimeError:  # compressed sparse tensors do not say whether they are contiguous
-        return False
-
-
-@functools.lru_cache(maxsize=1024)
-def _memory_order(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The dimensions longer than 1, innermost first; None if the tensor has gaps or overlaps."""
-    order = sorted((dim for dim, size in enumerate(shape) if size > 1), key=strides.__getitem__)
-    filled = 1
-    for dim in order:
-        if strides[dim] != filled:
-            return None
-        filled *= shape[dim]
-    return tuple(order)
 
 
 def _is_dense_row(row: Sequence[Tensor]) -> bool:
-    if any(map(_is_lazy, row)):
-        return False
-    if all(map(Tensor.is_contiguous, row)):
-        return True
-    orders = {_memory_order(tensor.shape, tensor.stride()) for tensor in row}
-    return len(orders) == 1 and None not in orders
+    extents = set(map(extent, row))
+    return len(extents) == 1 and None not in extents
+
+
+def _is_one_batch(lists: Sequence[Sequence[Tensor]]) -> bool:
+    first, *others = map(as_uniform, {id(tensors): tensors for tensors in lists if tensors}.values())
+    return first is not None and all(
+        other is not None and other[0].device == first[0].device and other.extents == first.extents
+        for other in others
+    )
 
 
 class ListOp(Op):
@@ -106,18 +60,13 @@ class ListOp(Op):
             return self.overload(*args)
         lists = args[: self.list_count]
         samples = [tensors[0] for tensors in lists if tensors] + [*args[self.list_count : self.tensor_count]]
-        if is_plain(samples) and all(map(_are_plain_types, lists)):
+        if is_plain(samples) and all(map(are_plain_types, lists)):
             return self.kernel(*args)
         return self._dispatch(args)
 
     def kernel(self, *args: Any) -> Any:
         self._check_counts(args)
-        device = args[0][0].device
-        lists = {id(tensors): tensors for tensors in args[: self.list_count] if tensors}.values()
-        is_batch = all(tensors[0].device == device and is_uniform(tensors) for tensors in lists)
-        if is_batch and len(lists) > 1:
-            sizes = [list(map(Tensor.numel, tensors)) for tensors in lists]
-            is_batch = sizes.count(sizes[0]) == len(sizes)
+        is_batch = _is_one_batch(args[: self.list_count])
         if not is_batch:
             self._check_rows(args)
         self._check_scalars(args)

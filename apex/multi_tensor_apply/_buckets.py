@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from apex._ops import multi_tensor
-from apex._ops.list_op import PLAIN_TYPES, Uniform, device_of, dtype_of, is_uniform
+from apex._ops.tensor_list import PLAIN_TYPES, are_plain_types, as_uniform, device_of, dtype_of
 
 
 def _is_dtensor(tensor: Tensor) -> bool:
@@ -55,10 +55,10 @@ def bucket_of(tensor: Any) -> Bucket:
 
 
 def sort_into_buckets(tensors: list[Tensor]) -> dict[Bucket, list[Tensor]]:
-    if torch.compiler.is_dynamo_compiling() or not PLAIN_TYPES.issuperset(map(type, tensors)):
+    if torch.compiler.is_dynamo_compiling() or not are_plain_types(tensors):
         keys: Iterable[tuple[Any, ...]] = [tuple(bucket_of(tensor)) for tensor in tensors]
-    elif tensors and is_uniform(tensors):
-        return {bucket_of(tensors[0]): Uniform(tensors)}
+    elif tensors and (uniform := as_uniform(tensors)):
+        return {bucket_of(tensors[0]): uniform}
     else:
         keys = zip(map(device_of, tensors), map(dtype_of, tensors), strict=True)
     buckets = defaultdict(list)

@@ -5,6 +5,7 @@ from torch.optim.optimizer import required
 
 from apex._ops import multi_tensor
 from apex.multi_tensor_apply import _functions
+from apex.multi_tensor_apply._buckets import Bucket
 from apex.optimizers._base import FusedOptimizer, Group, Params, Work, check_not_negative, new_state
 
 
@@ -59,18 +60,26 @@ class FusedSGD(FusedOptimizer):
         for group, buckets in work:
             for bucket, params in buckets.items():
                 if not group["momentum"]:
-                    self._launch(group, [*self._lists(bucket, params), []], False)
+                    self._launch(group, bucket, params, [], False)
                     continue
-                fresh = {id(p): p for p in params if self.state[p].get("momentum_buffer") is None}
-                if running := [param for param in params if id(param) not in fresh] if fresh else params:
-                    self._launch(group, self._lists(bucket, running, "momentum_buffer"), False)
+                buffers = [self.state[param].get("momentum_buffer") for param in params]
+                fresh = [param for param, buffer in zip(params, buffers, strict=True) if buffer is None]
                 if fresh:
-                    for param in fresh.values():
-                        self.state[param]["momentum_buffer"] = new_state(param)
-                    self._launch(group, self._lists(bucket, list(fresh.values()), "momentum_buffer"), True)
+                    params = [p for p, buffer in zip(params, buffers, strict=True) if buffer is not None]
+                    buffers = [buffer for buffer in buffers if buffer is not None]
+                if params:
+                    self._launch(group, bucket, params, buffers, False)
+                if fresh:
+                    buffers = list(map(new_state, fresh))
+                    self._launch(group, bucket, fresh, buffers, True)
+                    for param, buffer in zip(fresh, buffers, strict=True):
+                        self.state[param]["momentum_buffer"] = buffer
         self.most_recent_scale, self.scale_set_by_backward = 1.0, False
 
-    def _launch(self, group: Group, lists: list[list[Tensor]], first_run: bool) -> None:
+    def _launch(
+        self, group: Group, bucket: Bucket, params: list[Tensor], buffers: list[Tensor], first_run: bool
+    ) -> None:
+        lists = *self._lists(bucket, params), bucket.shards(buffers)
         numbers = (float(group[name]) for name in ("lr", "momentum", "dampening", "weight_decay"))
         switches = bool(group["nesterov"]), first_run, bool(self.wd_after_momentum)
         multi_tensor.sgd(*lists, [], None, 1 / float(self.most_recent_scale), *numbers, *switches)
