@@ -306,6 +306,34 @@ def test_bad_lists_are_refused_before_any_write(call, last, overflow, message):
     assert not outputs[0].any()
 
 
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse CSR)")
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.t(), None),
+        (lambda t: t.half(), None),
+        (lambda t: t._neg_view(), None),
+        (lambda t: t[:1].expand(3, 3), None),
+        (lambda t: torch._efficientzerotensor(3, 3), None),
+        (lambda t: t[:2], "has shape"),
+        (lambda t: t.to("meta"), "is on meta"),
+        (lambda t: t.to_sparse(), "sparse_coo"),
+        (lambda t: t.to_sparse_csr(), "sparse_csr"),
+        (lambda t: torch.nested.nested_tensor(list(t)), "nested"),
+    ],
+)
+def test_a_list_is_not_mistaken_for_the_one_before(change, message):
+    inputs, outputs = ([torch.arange(9.0).view(3, 3) for _ in range(3)] for _ in range(2))
+    apply(amp_C.multi_tensor_scale, flag(), [inputs, outputs], 1.0)
+    inputs[1] = change(inputs[1])
+    if message:
+        with pytest.raises(RuntimeError, match=message):
+            apply(amp_C.multi_tensor_scale, flag(), [inputs, outputs], 2.0)
+    else:
+        apply(amp_C.multi_tensor_scale, flag(), [inputs, outputs], 2.0)
+        assert outputs[1].tolist() == (torch.zeros(3, 3) + inputs[1] * 2).tolist()
+
+
 def test_bad_numbers_are_refused():
     lists, _ = step_lists("cpu", *[torch.float32] * 4)
     with pytest.raises(RuntimeError, match="tensor_lists has 3 lists, but must have 4"):
@@ -325,3 +353,7 @@ def test_more_elements_than_int32_counts(target):
     apply(amp_C.multi_tensor_scale, flag(target.device), [[tensor], [tensor]], 2.0)
     total = apply(amp_C.multi_tensor_l2norm, flag(target.device), [[tensor]], False)[0]
     assert total.item() == pytest.approx(2 * math.sqrt(2**31 + 4 + 2**30), rel=1e-6)
+    lists = [[tensor]] * 3  # its own gradient, to save memory; without momentum the third list is unused
+    apply(amp_C.multi_tensor_sgd, flag(target.device), lists, 0.0, 0.0, 0.0, 0.25, False, False, False, 1.0)
+    assert tensor[-7:].tolist() == [1.5] * 6 + [1.5 * 2**15]
+    assert tensor[:-1].min() == tensor[:-1].max() == 1.5

@@ -31,6 +31,13 @@ def plain_adam(params, **options):
 
 LONG_RUNS = {
     "adamw": pair(FusedAdam, AdamW, lr=0.01, weight_decay=0.1),
+    "adam-l2-capturable-master": pair(
+        FusedAdam,
+        Adam,
+        {"adam_w_mode": False, "capturable": True, "master_weights": True},
+        lr=0.01,
+        weight_decay=0.1,
+    ),
     "sgd": pair(FusedSGD, SGD, lr=0.01, momentum=0.9, dampening=0.2, weight_decay=0.1),
     "lamb": pair(FusedLAMB, ReferenceLAMB, lr=0.01),
 }
