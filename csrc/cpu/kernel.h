@@ -57,6 +57,7 @@ struct Value;
 void read(Value* value, bool& flag);
 void read(Value* value, int64_t& number);
 void read(Value* value, double& number);
+void read(Value* value, char*& data);  // of a tensor
 void read(Value* value, Buffer& buffer);
 void read(Value* value, Tensor& tensor);
 std::vector<Value*> items(Value* sequence);

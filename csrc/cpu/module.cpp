@@ -110,14 +110,18 @@ void read(Value* value, bool& flag) { flag = checked_number(PyObject_IsTrue(pyth
 void read(Value* value, int64_t& number) { number = checked_number(PyLong_AsLongLong(python(value))); }
 void read(Value* value, double& number) { number = checked_number(PyFloat_AsDouble(python(value))); }
 
-void read(Value* value, Buffer& buffer) {
-  if (python(value) == Py_None) return;
-  buffer.data = static_cast<char*>(PyLong_AsVoidPtr(call_method(python(value), torch.data_ptr).get()));
+void read(Value* value, char*& data) {
+  data = static_cast<char*>(PyLong_AsVoidPtr(call_method(python(value), torch.data_ptr).get()));
   // FSDP and offloading free a tensor's storage and leave its shape.
-  if (!buffer.data && checked_number(PyObject_IsTrue(
-                          Owned(checked(PyObject_CallMethod(python(value), "numel", nullptr))).get()))) {
+  if (!data && checked_number(PyObject_IsTrue(
+                   Owned(checked(PyObject_CallMethod(python(value), "numel", nullptr))).get()))) {
     throw std::invalid_argument("a tensor has elements, but its storage has been freed");
   }
+}
+
+void read(Value* value, Buffer& buffer) {
+  if (python(value) == Py_None) return;
+  read(value, buffer.data);
   const Owned dtype(checked(PyObject_GetAttr(python(value), torch.dtype)));
   for (size_t i = 0; i < torch.dtypes.size(); ++i) {
     if (torch.dtypes[i] == dtype.get()) {

@@ -41,7 +41,7 @@ double sum_of_squares(Stream<T> values, int64_t count) {
 }
 
 void multi_tensor_l2norm(const Sizes& sizes, const List& tensors, Buffer norms) {
-  with_float_type(tensors[0].dtype, [&](auto type) {
+  with_float_type(tensors.dtype, [&](auto type) {
     Chunks(sizes).norms<1>(1, norms.as<float>(), [&](const Chunk& chunk) {
       return std::array{sum_of_squares(Stream<decltype(type)>(tensors, chunk), chunk.count)};
     });
@@ -64,8 +64,8 @@ bool scale(Stream<From> input, Stream<To> output, int64_t count, float factor) {
 // Returns whether an input is infinite or NaN.
 bool multi_tensor_scale(const Sizes& sizes, const List& inputs, const List& outputs, double factor) {
   std::atomic<bool> overflow = false;
-  with_float_type(inputs[0].dtype, [&](auto from) {
-    with_float_type(outputs[0].dtype, [&](auto to) {
+  with_float_type(inputs.dtype, [&](auto from) {
+    with_float_type(outputs.dtype, [&](auto to) {
       Chunks(sizes).for_each(1, [&](const Chunk& chunk) {
         if (!scale<decltype(from), decltype(to)>({inputs, chunk}, {outputs, chunk}, chunk.count, factor)) {
           overflow = true;

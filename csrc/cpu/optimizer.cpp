@@ -9,7 +9,7 @@ constexpr int64_t kCost = 4;
 // Calls `body(streams...)` on a chunk of the lists, with the cheapest kind of Stream that reads them all.
 template <class Body, class... Lists>
 auto with_streams(const Chunk& chunk, const Body& body, const Lists&... lists) {
-  const bool all_float32 = ((lists.empty() || lists[0].dtype == DType::float32) && ...);
+  const bool all_float32 = ((lists.dtype == DType::float32) && ...);
   return all_float32 ? body(Stream<float>(lists, chunk)...) : body(Stream<void>(lists, chunk)...);
 }
 

@@ -11,8 +11,20 @@
 namespace apex {
 
 // The tensors of a list share a dtype. Those at one index of several lists, a row, share a size.
-using List = std::vector<Buffer>;
+struct List {
+  std::vector<char*> data;
+  DType dtype = DType::float32;
+};
 using Sizes = std::vector<int64_t>;
+
+namespace host {
+inline void read(Value* sequence, List& list) {
+  read(sequence, list.data);
+  Buffer first;
+  if (!list.data.empty()) read(items(sequence)[0], first);
+  list.dtype = first.dtype;
+}
+}  // namespace host
 
 struct Chunk {
   int64_t row, begin, count;
@@ -74,17 +86,19 @@ class Chunks {
 template <class T>
 class Stream {
  public:
-  Stream(const List& list, const Chunk& chunk) {
-    if (list.empty()) return;
-    dtype_ = list[chunk.row].dtype;
-    data_ = list[chunk.row].data + chunk.begin * size_of(dtype_);
+  Stream(const List& list, const Chunk& chunk) : dtype_(list.dtype) {
+    if (!list.data.empty()) data_ = list.data[chunk.row] + chunk.begin * size_of(dtype_);
   }
 
   explicit operator bool() const { return data_ != nullptr; }
 
   template <class Part>
   APEX_INLINE Vec get(int64_t i, Part part) const {
-    return access(i, [&](auto* at) APEX_BODY { return load(at, part); });
+    return access(i, [&](auto* at) APEX_BODY {
+      // The hardware looks far enough ahead only for the lighter loops, which are all in float32.
+      if constexpr (!std::is_same_v<T, float>) __builtin_prefetch(reinterpret_cast<char*>(at) + 4096);
+      return load(at, part);
+    });
   }
   template <class Part>
   APEX_INLINE void set(int64_t i, Vec values, Part part) const {
@@ -104,7 +118,7 @@ class Stream {
   }
 
   char* data_ = nullptr;
-  DType dtype_ = DType::float32;
+  DType dtype_;
 };
 
 }  // namespace apex
