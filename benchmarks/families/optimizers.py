@@ -77,7 +77,10 @@ def list_cases(settings: Settings, label: str, params: list[nn.Parameter]) -> It
         adam = FusedAdam(params, lr=1e-6, weight_decay=0.01, master_weights=True).step
         peers = {"fused": adamw_on_masters(params, grads)}
         yield case("FusedAdam, master weights", adam, peers, size, size + 3 * state)
-    peers = {"foreach": sgd(foreach=True), "fused": sgd(fused=True)}
+    peers = {"foreach": sgd(foreach=True)}
+    # On the CPU, torch 2.13's fused SGD leaves all but the tail of a 16-bit parameter unchanged.
+    if size == state or settings.device.type != "cpu":
+        peers["fused"] = sgd(fused=True)
     yield case("FusedSGD", FusedSGD(params, 1e-6, 0.9).step, peers, size, size + state)
     # torch has no LAMB. AdamW does less: it takes no norms.
     peers = {"AdamW foreach": adamw(foreach=True)}
