@@ -18,6 +18,8 @@ using Tensors = std::vector<Tensor>;
 
 // The lengths of list that torch_npu sends, which every CANN release takes.
 constexpr size_t kNormsPerCall = 24, kScaledPerCall = 48;
+// Before CANN 9.1, ForeachNorm overruns its buffer of partial sums if a core gets 21 MB of one tensor.
+constexpr int64_t kLongestInForeachNorm = 1 << 22;
 
 Tensor flat(const Tensor& tensor) {
   return tensor.dim() == 1 && tensor.stride(0) == 1 ? tensor : tensor.as_strided({tensor.numel()}, {1});
@@ -60,19 +62,23 @@ void _unpack(const Tensor& pack, const Tensors& tensors) {
 
 // A float32 tensor of shape [1] for each.
 Tensors _l2norms(const Tensors& tensors) {
-  const Tensors inputs = flat(tensors);
-  Tensors norms, outputs;
+  Tensors norms, inputs, outputs;
   for (const Tensor& tensor : tensors) {
-    norms.push_back(tensor.numel() ? outputs.emplace_back(empty({1}, at::kFloat, tensor))
-                                   : filled(1, 0, at::kFloat, tensor));
+    if (!tensor.numel()) {
+      norms.push_back(filled(1, 0, at::kFloat, tensor));
+      continue;
+    }
+    const Tensor& norm = norms.emplace_back(empty({1}, at::kFloat, tensor));
+    // ForeachNorm would round a 16-bit tensor's norm to 16 bits, or overflow.
+    if (tensor.scalar_type() != at::kFloat || tensor.numel() > kLongestInForeachNorm) {
+      aclnnLinalgVectorNorm(flat(tensor), 2.0, {0}, true, data_type(at::kFloat), norm);
+    } else {
+      inputs.push_back(flat(tensor));
+      outputs.push_back(norm);
+    }
   }
-  if (tensors[0].scalar_type() == at::kFloat) {
-    for (size_t i = 0; i < inputs.size(); i += kNormsPerCall)
-      aclnnForeachNorm(part(inputs, i, kNormsPerCall), 2.0, part(outputs, i, kNormsPerCall));
-  } else {  // ForeachNorm would round each norm to 16 bits, or overflow
-    for (size_t i = 0; i < inputs.size(); ++i)
-      aclnnLinalgVectorNorm(inputs[i], 2.0, {0}, true, data_type(at::kFloat), outputs[i]);
-  }
+  for (size_t i = 0; i < inputs.size(); i += kNormsPerCall)
+    aclnnForeachNorm(part(inputs, i, kNormsPerCall), 2.0, part(outputs, i, kNormsPerCall));
   return norms;
 }
 

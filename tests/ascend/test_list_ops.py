@@ -45,6 +45,17 @@ def test_clipping_takes_whole_lists_but_no_16_bit_norm(dtype, operator, calls):
     assert not trace.syncs and not trace.uploads
 
 
+def test_a_long_tensor_stays_out_of_foreach_norm():
+    tensors = [torch.full((size,), 2.0).npu() for size in (9, 2049**2, 0, 16)]
+    with cann.trace() as trace:
+        norms = torch.ops.apex.multi_tensor_l2norm(tensors)
+    assert norms.tolist() == [6, 4098, 0, 8]
+    assert [name for name in trace.launches if "Norm" in name] == [
+        "aclnnLinalgVectorNorm",
+        "aclnnForeachNorm",
+    ]
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_step_never_waits_and_small_tensors_share_launches(name):
     def launches(count):
