@@ -97,7 +97,7 @@ def list_cases(settings: Settings, label: str, params: list[nn.Parameter]) -> It
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    lists = {
+    lists: dict[str, list[tuple[int, ...]]] = {
         "transformer": transformer_shapes(settings.vary(512, 64)),
         "1000 small": [(settings.vary(64 + index % 7 * 160),) for index in range(1000)],
     }
