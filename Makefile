@@ -4,7 +4,7 @@ PYTHON := $(VENV)/bin/python
 PYTEST := $(PYTHON) -m pytest -q
 export PYTHONPATH := $(CURDIR):$(CURDIR)/shims
 
-.PHONY: build demo wheel bench lint test test-cpu test-npu test-npu-sanitized test-slow test-clients
+.PHONY: build demo wheel bench lint test test-cpu test-arm test-sanitized test-npu test-npu-sanitized test-slow test-clients
 
 $(VENV)/ready: requirements-dev.txt
 	python3 -m venv $(VENV)
@@ -29,10 +29,22 @@ lint: $(VENV)/ready
 	$(VENV)/bin/mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $$(git ls-files '*.cpp' '*.h')
 
-test: test-cpu test-npu test-clients
+test: test-cpu test-arm test-sanitized test-npu test-clients
 
 test-cpu: build
 	OMP_WAIT_POLICY=passive $(PYTEST) -n 2 tests/test_*.py
+
+KERNEL_TESTS := $(patsubst %,tests/test_%.py,norm softmax rope dense weight_grad multi_tensor optimizers mla)
+
+include tests/arm/kernels.mk
+test-arm: build
+	$(MAKE) -j2 build/arm/host
+	OMP_WAIT_POLICY=passive $(PYTEST) -n 2 --target neon $(KERNEL_TESTS) tests/arm
+
+# AddressSanitizer cannot see AVX-512's masked loads and stores, so AVX2 finds the most.
+SANITIZED_ISA ?= avx2
+test-sanitized: build
+	PYTHON=$(abspath $(PYTHON)) tests/sanitized $(SANITIZED_ISA) -q -n 2 $(KERNEL_TESTS)
 
 # On the emulated CANN: the op tests, then those of the Ascend back end and of the emulator itself.
 NPU_PYTEST = VENV=$(VENV) OMP_NUM_THREADS=1 tests/cann/run pytest -q --target npu

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 
+import arm
 import hypothesis
 import pytest
 import torch
@@ -13,6 +14,7 @@ ISAS = ("baseline", "avx2", "avx512", "avx512bf16")
 # The device, and the back end that must serve it.
 TARGETS = {
     **dict.fromkeys(ISAS, ("cpu", "cpu")),
+    "neon": ("cpu", "cpu"),
     "portable": ("cpu", "portable"),
     "triton": ("cpu", "triton"),
     "cuda": ("cuda", "triton"),
@@ -89,6 +91,9 @@ def target(request, monkeypatch):
         monkeypatch.setattr(backend.library, "isa", None)
         backend.library.select(name)
         assert backend.library.isa == name, f"this processor lacks {name}"
+    if name == "neon":
+        monkeypatch.setattr(backend.library, "kernels", arm.Kernels())
+        monkeypatch.setattr(backend.library, "isa", "baseline")
     target = Target(name, device, [])
     monkeypatch.setitem(_backends.by_device, device, Recorder(backend, target.served))
     yield target
