@@ -10,38 +10,62 @@
 namespace apex {
 namespace {
 
-// Cosines and sines, or angles alone, with positions along dimension `along`.
-struct Table {
-  const Tensor &cos_or_angles, &sin;
-  int along;
-  bool adjoint;
+// Fills in the factors that `rotate` takes. Works in place too.
+template <class T>
+void arrange(const void* cosines, const void* sines, int64_t half, bool adjoint, float* own, float* partner) {
+  const T *cos = static_cast<const T*>(cosines), *sin = static_cast<const T*>(sines);
+  for_vectors(half, [&](int64_t i, auto part) APEX_BODY {
+    const Vec cos_first = load(cos + i, part), cos_second = load(cos + half + i, part);
+    const Vec first = load(sin + i, part), second = load(sin + half + i, part);
+    store(own + i, cos_first, part);
+    store(own + half + i, cos_second, part);
+    store(partner + i, adjoint ? second : -first, part);
+    store(partner + half + i, adjoint ? -first : second, part);
+  });
+}
 
-  // Fills in the factors that `rotate` takes.
+// Cosines and sines, or angles alone, with positions along dimension `along`.
+class Table {
+ public:
+  Table(const Tensor& cos_or_angles, const Tensor& sin, int along, bool adjoint)
+      : first_(cos_or_angles), sin_(sin), along_(along), width_(first_.size(-1)), adjoint_(adjoint) {
+    if (sin && sin.dtype == first_.dtype && sin.stride(-1) == 1 && first_.stride(-1) == 1) {
+      arrange_directly_ = with_float_type(sin.dtype, [](auto type) { return &arrange<decltype(type)>; });
+    }
+  }
+
   void look_up(int64_t position, float* own, float* partner) const {
-    const int64_t width = cos_or_angles.size(-1), half = width / 2;
-    const auto read = [&](const Tensor& table, int64_t first, int64_t count, float* to) {
-      widen(table, position * table.stride(along) + first * table.stride(-1), table.stride(-1), count, to);
-    };
-    read(cos_or_angles, 0, width, own);
-    if (sin) {
-      read(sin, 0, width, partner);
+    const int64_t half = width_ / 2;
+    if (arrange_directly_) {
+      return arrange_directly_(row(first_, position), row(sin_, position), half, adjoint_, own, partner);
+    }
+    widen(first_, position * first_.stride(along_), first_.stride(-1), width_, own);
+    if (sin_) {
+      widen(sin_, position * sin_.stride(along_), sin_.stride(-1), width_, partner);
     } else {
       // Callers mostly repeat one half of the angles in the other.
       const bool repeats = std::memcmp(own, own + half, half * sizeof(float)) == 0;
-      for_vectors(repeats ? half : width, [&](int64_t i, auto part) {
+      for_vectors(repeats ? half : width_, [&](int64_t i, auto part) {
         const SinCos values = sin_cos(load(own + i, part));
-        for (int64_t at = i; at < width; at += repeats ? half : width) {
+        for (int64_t at = i; at < width_; at += repeats ? half : width_) {
           store(own + at, values.cos, part);
           store(partner + at, values.sin, part);
         }
       });
     }
-    for_vectors(half, [&](int64_t i, auto part) {
-      const Vec first = load(partner + i, part), second = load(partner + half + i, part);
-      store(partner + i, adjoint ? second : -first, part);
-      store(partner + half + i, adjoint ? -first : second, part);
-    });
+    arrange<float>(own, partner, half, adjoint_, own, partner);
   }
+
+ private:
+  const char* row(const Tensor& table, int64_t position) const {
+    return table.data + position * table.stride(along_) * size_of(table.dtype);
+  }
+
+  const Tensor &first_, &sin_;
+  int along_;
+  int64_t width_;
+  bool adjoint_;
+  decltype(&arrange<float>) arrange_directly_ = nullptr;
 };
 
 struct Rotation {
@@ -59,15 +83,24 @@ void rotate_rows(const Rotation& job, int64_t begin, int64_t end) {
   const Scratch<float> own_scratch(all_sections), partner_scratch(all_sections);
   float *own = own_scratch.get(), *partner = partner_scratch.get();
   RowCursor input(job.input, begin), output(job.output, begin);
+  const int64_t tile_rows = std::clamp<int64_t>(1024 / (channels * sizeof(T)), 1, RowCursor::kValidRows);
 
   for (int64_t row = begin, token = begin / job.rows_per_token; row < end; ++token) {
     const int64_t turned = job.look_up(token, own, partner) ? all_sections : 0;
-    for (const int64_t token_end = std::min(end, (token + 1) * job.rows_per_token); row < token_end; ++row) {
-      const T* from = input.next<const T>();
-      T* to = output.next<T>();
-      for (int64_t at = 0; at < turned; at += width)
-        rotate(from + at, own + at, partner + at, width / 2, to + at);
-      if (turned < channels) std::memcpy(to + turned, from + turned, (channels - turned) * sizeof(T));
+    for (const int64_t token_end = std::min(end, (token + 1) * job.rows_per_token); row < token_end;) {
+      const int64_t count = std::min({tile_rows, token_end - row, input.run(), output.run()});
+      const Heads heads{count, input.step() / int64_t{sizeof(T)}, output.step() / int64_t{sizeof(T)},
+                        2 * tile_rows};
+      const T* from = input.next<const T>(count);
+      T* to = output.next<T>(count);
+      for (int64_t at = 0; at < turned; at += width) {
+        rotate(from + at, own + at, partner + at, width / 2, to + at, heads);
+      }
+      for (int64_t head = 0; turned < channels && head < count; ++head) {
+        std::memcpy(to + head * heads.to_step + turned, from + head * heads.from_step + turned,
+                    (channels - turned) * sizeof(T));
+      }
+      row += count;
     }
   }
 }

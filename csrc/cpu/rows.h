@@ -24,12 +24,18 @@ class RowCursor {
 
   RowCursor(const Rows& rows, int64_t first) : rows_(rows), run_end_(first) {}
 
-  template <class T>
-  APEX_INLINE T* next() {
+  // How many of the next rows are evenly spaced: at least one.
+  APEX_INLINE int64_t run() {
     if (__builtin_expect(left_ == 0, false)) start_run();
-    --left_;
+    return left_;
+  }
+
+  // The first of the next `count` rows, which must be of one run.
+  template <class T>
+  APEX_INLINE T* next(int64_t count = 1) {
+    left_ = run() - count;
     char* row = at_;
-    at_ += step_;
+    at_ += count * step_;
     return reinterpret_cast<T*>(row);
   }
 
@@ -39,11 +45,9 @@ class RowCursor {
       for (int k = 0; k < count; ++k) rows[k] = next<T>();
       return;
     }
-    char* at = at_;
+    char* at = next<char>(count);
     const int64_t step = step_;
     for (int k = 0; k < count; ++k, at += step) rows[k] = reinterpret_cast<T*>(at);
-    at_ = at;
-    left_ -= count;
   }
 
   // Bytes from one row to the next, as long as the run of evenly spaced rows lasts.

@@ -20,6 +20,7 @@ struct Value {
 void read(Value* value, bool& flag) { flag = value->real != 0; }
 void read(Value* value, int64_t& number) { number = value->integer; }
 void read(Value* value, double& number) { number = value->real; }
+void read(Value* value, char*& data) { data = value->tensor.data; }
 void read(Value* value, Buffer& buffer) { buffer = value->tensor; }
 void read(Value* value, Tensor& tensor) { tensor = value->tensor; }
 void run_unlocked(const std::function<void()>& work) { work(); }
