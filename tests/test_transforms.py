@@ -7,7 +7,9 @@ import torch
 from layer_cases import APPLICATIONS, CASES, FUNCTIONS, MODULES, WIDTH, application
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from apex.contrib.layer_norm import FastLayerNorm
@@ -348,3 +350,18 @@ def test_backward_inside_autocast_is_the_same_as_outside(name):
     outside = results(autocast(function), leaves, nn.Module())
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(results(function, leaves, nn.Module()), outside)
+
+
+@pytest.mark.parametrize("name", [name for name in MODULES | FUNCTIONS if "unfused" not in name])
+def test_cuda_autocast_returns_its_dtype_as_in_apex(name):
+    """On fake tensors, so that no GPU is needed. RoPE never casts."""
+    module, inputs = CASES[name].module(), CASES[name].inputs()
+    with FakeTensorMode(), torch.no_grad():
+        fake = lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")
+        parameters, inputs = tree_map(fake, (dict(module.named_parameters()), inputs))
+        torch.set_autocast_enabled("cuda", True)  # torch.autocast would turn itself off
+        try:
+            output = torch.func.functional_call(module, parameters, inputs)
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+    assert output.dtype == (torch.float32 if "rotary" in name else torch.float16)
