@@ -24,6 +24,7 @@ class Uniform(list[Tensor]):
     """What `as_uniform` has just passed, so that the next ops need not look again."""
 
     extents: list[Hashable]
+    sizes: list[int]
 
 
 def are_plain_types(tensors: Sequence[Tensor]) -> bool:
@@ -55,6 +56,7 @@ def extent(tensor: Tensor) -> Hashable | None:
 class _Verdict(NamedTuple):
     guards: Any  # pass tensors of the same types, dispatch keys, devices, dtypes, shapes and strides
     extents: list[Hashable] | None
+    sizes: list[int]
 
 
 def _examine(tensors: Sequence[Tensor]) -> _Verdict:
@@ -62,7 +64,7 @@ def _examine(tensors: Sequence[Tensor]) -> _Verdict:
     kinds = set(zip(map(device_of, tensors), map(dtype_of, tensors), strict=True))
     is_uniform = len(kinds) == 1 and tensors[0].dtype in _KERNEL_DTYPES and None not in extents
     guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    return _Verdict(guards, extents if is_uniform else None)
+    return _Verdict(guards, extents if is_uniform else None, list(map(Tensor.numel, tensors)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -87,5 +89,5 @@ def as_uniform(tensors: Sequence[Tensor]) -> Uniform | None:
     if verdict.extents is None:
         return None
     uniform = Uniform(tensors)
-    uniform.extents = verdict.extents
+    uniform.extents, uniform.sizes = verdict.extents, verdict.sizes
     return uniform

@@ -72,10 +72,10 @@ class FusedOptimizer(torch.optim.Optimizer):
                     mark_written(params)
 
     def _params_to_step(self, group: Group) -> dict[Bucket, list[Tensor]]:
-        params = []
+        params, strided = [], torch.strided
         for param in group["params"]:
             if (grad := param.grad) is not None:
-                if grad.layout is not torch.strided:
+                if grad.layout is not strided:
                     raise RuntimeError(
                         f"{type(self).__name__} does not support sparse gradients; use torch.optim.SparseAdam"
                         " or torch.optim.SGD for those parameters"

@@ -59,22 +59,25 @@ class FusedSGD(FusedOptimizer):
     def _update(self, work: Work) -> None:
         for group, buckets in work:
             for bucket, params in buckets.items():
-                if not group["momentum"]:
+                if group["momentum"]:
+                    self._step_with_momentum(group, bucket, params)
+                else:
                     self._launch(group, bucket, params, [], False)
-                    continue
-                buffers = [self.state[param].get("momentum_buffer") for param in params]
-                fresh = [param for param, buffer in zip(params, buffers, strict=True) if buffer is None]
-                if fresh:
-                    params = [p for p, buffer in zip(params, buffers, strict=True) if buffer is not None]
-                    buffers = [buffer for buffer in buffers if buffer is not None]
-                if params:
-                    self._launch(group, bucket, params, buffers, False)
-                if fresh:
-                    buffers = list(map(new_state, fresh))
-                    self._launch(group, bucket, fresh, buffers, True)
-                    for param, buffer in zip(fresh, buffers, strict=True):
-                        self.state[param]["momentum_buffer"] = buffer
         self.most_recent_scale, self.scale_set_by_backward = 1.0, False
+
+    def _step_with_momentum(self, group: Group, bucket: Bucket, params: list[Tensor]) -> None:
+        states = self.state
+        buffers = [b for param in params if (b := states[param].get("momentum_buffer")) is not None]
+        if len(buffers) < len(params):
+            fresh = {
+                param: new_state(param) for param in params if states[param].get("momentum_buffer") is None
+            }
+            self._launch(group, bucket, list(fresh), list(fresh.values()), True)
+            for param, buffer in fresh.items():
+                states[param]["momentum_buffer"] = buffer
+            params = [param for param in params if param not in fresh]
+        if params:
+            self._launch(group, bucket, params, buffers, False)
 
     def _launch(
         self, group: Group, bucket: Bucket, params: list[Tensor], buffers: list[Tensor], first_run: bool

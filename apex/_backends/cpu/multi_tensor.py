@@ -11,7 +11,8 @@ Tensors = list[Tensor]
 
 
 def _sizes(tensors: Tensors) -> list[int]:
-    return list(map(Tensor.numel, tensors))
+    """A list that went through the buckets knows them already."""
+    return getattr(tensors, "sizes", None) or list(map(Tensor.numel, tensors))
 
 
 def _number(tensor: Tensor | None, default: float) -> Any:
@@ -53,7 +54,7 @@ def multi_tensor_adam(
         lists = grads, params, exp_avgs, exp_avg_sqs, copies, unscaled_grads
         rule = adam_rule(_number(device_step, step), *options)
         library.kernels.multi_tensor_adam(
-            _sizes(grads), *lists, _number(inv_scale, 1), _number(device_lr, lr), rule
+            _sizes(params), *lists, _number(inv_scale, 1), _number(device_lr, lr), rule
         )
 
 
@@ -66,7 +67,7 @@ def multi_tensor_sgd(
     *options: Any,
 ) -> None:
     if not skip:
-        library.kernels.multi_tensor_sgd(_sizes(grads), grads, params, momentum_buffers, copies, *options)
+        library.kernels.multi_tensor_sgd(_sizes(params), grads, params, momentum_buffers, copies, *options)
 
 
 def multi_tensor_lamb_moments(
@@ -80,7 +81,7 @@ def multi_tensor_lamb_moments(
     norms = params[0].new_empty((2, len(params)), dtype=torch.float32)
     lists = grads, params, exp_avgs, exp_avg_sqs
     library.kernels.multi_tensor_lamb_moments(
-        _sizes(grads), *lists, norms, _number(inv_scale, 1), adam_rule(*options)
+        _sizes(params), *lists, norms, _number(inv_scale, 1), adam_rule(*options)
     )
     return norms
 
