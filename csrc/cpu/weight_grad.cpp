@@ -75,6 +75,10 @@ void add_tile(const uint32_t* grad, const Bits* input, int64_t pairs, float* tot
 void accumulate_weight_grad(const Buffer& main_grad, const Tensor& grad, const Tensor& input) {
   const int64_t all_rows = grad.size(0), outs = grad.size(1), ins = input.size(1);
   const int64_t strips = divide_up(outs, kStripOuts), blocks = divide_up(ins, kBlockIns);
+  // Blocks are equally wide, give or take a panel, so that threads with as many units finish together.
+  const auto block_start = [&](int64_t block) {
+    return block * divide_up(ins, kTileIns) / blocks * kTileIns;
+  };
   const int64_t cost = all_rows * kStripOuts * std::min(ins, kBlockIns) / 32;
   // A unit of work is one strip of one block. A thread's units mostly share a block, which it packs once.
   parallel_for(blocks * strips, cost, [&](int64_t begin, int64_t end) {
@@ -83,8 +87,8 @@ void accumulate_weight_grad(const Buffer& main_grad, const Tensor& grad, const T
     for (int64_t top = 0; top < all_rows; top += kRows) {
       const int64_t rows = std::min(kRows, all_rows - top), pairs = divide_up(rows, 2);
       for (int64_t unit = begin; unit < end; ++unit) {
-        const int64_t first_in = unit / strips * kBlockIns, first_out = unit % strips * kStripOuts;
-        const int64_t panels = divide_up(std::min(kBlockIns, ins - first_in), kTileIns);
+        const int64_t first_in = block_start(unit / strips), first_out = unit % strips * kStripOuts;
+        const int64_t panels = (block_start(unit / strips + 1) - first_in) / kTileIns;
         if (unit == begin || first_out == 0)
           pack<kTileVectors>(input, top, rows, first_in, panels, block.get());
         pack<kStripVectors>(grad, top, rows, first_out, 1, strip.get());
