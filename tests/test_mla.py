@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from mla_reference import PER_CALL, assert_tokens_close, problem, rows_of, split
 
@@ -37,7 +37,6 @@ def test_deepseeks_hidden_size(target, quant_mode, dtype):
 
 
 def test_any_sizes(target):
-    @settings(max_examples=25, deadline=None, derandomize=True, database=None)
     @given(
         modes=st.tuples(st.integers(0, 3), st.integers(0, 3), st.sampled_from(DTYPES)),
         tokens=st.integers(1, 40),
@@ -69,12 +68,25 @@ def test_a_token_does_not_depend_on_the_batch(target, quant_mode, dtype):
     case.check((q_nope, arguments["kv_cache"], q_rope, arguments["kv_cache_rope"]))
 
 
+@pytest.mark.parametrize("tokens", [2, 9, 30])
+def test_many_heads_to_a_thread_and_many_threads_to_a_head(target, tokens):
+    threads = torch.get_num_threads()
+    try:
+        for heads, count in (18, 1), (1, 3):
+            torch.set_num_threads(count)
+            case = problem(1, 2, tokens=tokens, heads=1 if target.name == "triton" else heads)
+            case.check(run(case, target))
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_more_than_1024_tokens(target):
     case = problem(3, 2, tokens=1030, heads=1, hidden=64)
     case.check(run(case, target))
 
 
 @each_cache_mode
+@pytest.mark.no_kernel
 def test_no_tokens(target, cache_mode):
     case = problem(cache_mode, tokens=0)
     case.check(run(case, target))
@@ -92,6 +104,7 @@ def test_the_first_and_last_slots(target, cache_mode):
     case.check(run(case, target))
 
 
+@pytest.mark.no_kernel
 @pytest.mark.parametrize("slot", [256, -2, 2**31 - 1, -(2**31)])
 @pytest.mark.parametrize("cache_mode", [0, 2])
 def test_a_slot_outside_the_cache_raises_on_the_cpu_and_is_skipped_on_a_device(target, cache_mode, slot):
@@ -107,6 +120,7 @@ def test_a_slot_outside_the_cache_raises_on_the_cpu_and_is_skipped_on_a_device(t
     assert torch.equal(arguments["kv_cache"], case.arguments["kv_cache"])
 
 
+@pytest.mark.no_kernel
 def test_the_last_token_wins_a_shared_slot(target):
     if target.name in ("triton", "cuda", "npu"):
         pytest.skip("a device writes tokens in no fixed order")

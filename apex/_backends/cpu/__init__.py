@@ -1,8 +1,7 @@
 """Launchers for the C++ kernels in csrc/cpu: each allocates the outputs and makes one call."""
 
-from apex._backends.portable import mla_preprocess
-
 from .dense import beats_torch_linear, dense, dense_backward
+from .mla import mla_preprocess
 from .multi_tensor import (
     multi_tensor_adam,
     multi_tensor_l2norm,
