@@ -3,20 +3,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import library
+from . import library, product
+
+# Multiply-adds below which a faster product saves less than our Python costs.
+_SMALL_LAYER = 2**21
 
 
 def beats_torch_linear(input: Tensor, weight: Tensor) -> bool:
-    return False
+    columns, terms = weight.shape
+    if input.numel() * columns + 8 * weight.numel() < _SMALL_LAYER:  # reading a weight costs about 8 rows
+        return False
+    return product.kernel_wins(input.numel() // terms, weight.t())
 
 
 def dense(input: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> tuple[Tensor, Tensor | None]:
-    output = input.new_empty(*input.shape[:-1], weight.shape[0])
-    rows, flat = input.reshape(-1, weight.shape[1]), output.view(-1, weight.shape[0])
-    if bias is None:
-        torch.mm(rows, weight.t(), out=flat)
-    else:
-        torch.addmm(bias, rows, weight.t(), out=flat)
+    shape = (*input.shape[:-1], weight.shape[0])
+    output = product.multiply(input.reshape(-1, weight.shape[1]), weight.t(), shape, bias)
     if not gelu:
         return output, None
     activated = torch.empty_like(output)
@@ -35,7 +37,7 @@ def dense_backward(
         library.kernels.epilogue_backward(grad, None, None, grad_bias)
     grad = grad.reshape(-1, weight.shape[0])
     return (
-        (grad @ weight).view(input.shape) if wanted[0] else None,
-        grad.t() @ input.reshape(-1, weight.shape[1]) if wanted[1] else None,
+        product.multiply(grad, weight, input.shape) if wanted[0] else None,
+        product.multiply(grad.t(), input.reshape(-1, weight.shape[1]), weight.shape) if wanted[1] else None,
         grad_bias,
     )

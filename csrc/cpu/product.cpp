@@ -1,0 +1,119 @@
+// The matrix products of a dense layer, for the shapes and dtypes at which the platform's library is slow.
+#include "matmul.h"
+#include "pairs.h"
+#include "parallel.h"
+
+namespace apex {
+namespace {
+
+constexpr int64_t kBlockBytes = 128 << 10;  // two blocks fit any second-level cache
+constexpr int64_t kFewTerms = 32;           // up to here, the time goes into writing the output
+
+// The size, a multiple of `step`, that cuts `count` evenly into the fewest pieces of about `limit` at most.
+int64_t even_piece(int64_t count, int64_t limit, int64_t step) {
+  const int64_t pieces = (count + limit - 1) / limit;
+  return round_up((count + pieces - 1) / pieces, step);
+}
+
+template <class T>
+Blocking blocking(const Matrix<LinearLayout<T>>& matrix, int64_t) {
+  const int64_t terms = even_piece(matrix.size.terms, 2048 / sizeof(T), 32);
+  const int64_t columns = std::min<int64_t>(round_up(kBlockBytes / sizeof(T) / terms, 4), 256);
+  return {{columns, terms}, columns, false};
+}
+
+template <class T>
+Blocking blocking(const Matrix<TransposedLayout<T>>& matrix, int64_t rows) {
+  const Extent size = matrix.size;
+  if (size.terms <= kFewTerms) {
+    const int64_t columns = even_piece(size.columns, 4096, 64);
+    return {{columns, round_up(size.terms, 2)}, columns, false};
+  }
+  if (rows <= 16) {  // long runs of a few rows of the matrix, which memory serves fastest
+    const int64_t columns = even_piece(size.columns, 2048 / sizeof(T), 64);
+    return {{columns, 16}, 4 * columns, false};
+  }
+  const int64_t columns = even_piece(size.columns, 256, 64);
+  return {{columns, even_piece(size.terms, kBlockBytes / 256 / sizeof(T), 2)}, columns, true};
+}
+
+template <class T, class Activation>
+void read_rows(const Tensor& left, int64_t first, int64_t count, const ActivationRows<Activation>& to) {
+  const T* from = left.as<T>() + first * left.stride(0);
+  const int64_t terms = left.size(1), row_step = left.stride(0), term_step = left.stride(1);
+  if (term_step == 1) {
+    for (int64_t row = 0; row < count; ++row) convert(from + row * row_step, to[row], terms);
+  } else {
+    constexpr int64_t kTerms = 32;  // of every row at a time, so that a transposed matrix is read once
+    T gathered[kTerms];
+    for (int64_t term = 0; term < terms; term += kTerms) {
+      const int64_t length = std::min(kTerms, terms - term);
+      for (int64_t row = 0; row < count; ++row) {
+        T* values = std::is_same_v<T, Activation> ? reinterpret_cast<T*>(to[row] + term) : gathered;
+        for (int64_t i = 0; i < length; ++i) values[i] = from[row * row_step + (term + i) * term_step];
+        if (values == gathered) convert(gathered, to[row] + term, length);
+      }
+    }
+  }
+  for (int64_t row = 0; row < count; ++row) to.pad(row);
+}
+
+template <class T, class Layout>
+void multiply(const Tensor& left, const Matrix<Layout>& right, const T* bias, T* output) {
+  const int64_t rows = left.size(0), columns = right.size.columns, terms = right.size.terms;
+  constexpr int64_t kStrip = 64;
+  const int64_t batch_rows = std::min(rows, even_piece(rows, terms <= kFewTerms ? 24 : 132, 6));
+  const int64_t batches = (rows + batch_rows - 1) / batch_rows, strips = (columns + kStrip - 1) / kStrip;
+  // A unit of work is a strip of columns for a batch of rows.
+  parallel_for(batches * strips, terms * kStrip * (batch_rows + 4) / 32, [&](int64_t begin, int64_t end) {
+    const ActivationRows<typename Layout::Activation> activations(batch_rows, terms);
+    for (int64_t batch = begin / strips; batch * strips < end; ++batch) {
+      const int64_t first_row = batch * batch_rows, count = std::min(batch_rows, rows - first_row);
+      const int64_t first = kStrip * std::max<int64_t>(begin - batch * strips, 0);
+      const Matrix<Layout> share = right.part(first, 0, {kStrip * (end - batch * strips) - first, terms});
+      const auto consume = [&](int64_t row, int64_t column, int64_t width, const float* sums) {
+        T* to = output + (first_row + row) * columns + first + column;
+        const T* added = bias ? bias + first + column : nullptr;
+        for_pairs(width, [&](int64_t i, auto part) APEX_BODY {
+          const Pair values = load(sums + i, part);
+          store(to + i, added ? values + load(added + i, part) : values, part);
+        });
+      };
+      read_rows<T>(left, first_row, count, activations);
+      Multiplier<Layout> multiplier(activations.pointers(0, count), blocking(share, count));
+      ReadPlan reads;
+      multiplier.plan(share, reads);
+      multiplier.multiply(share, reads, std::ref(consume));
+    }
+  });
+}
+
+// output = left · right + bias. `right` has more than 16 columns, and it or its transpose is contiguous.
+void product(const Tensor& left, const Tensor& right, Buffer bias, Buffer output) {
+  const Extent size = {right.size(1), right.size(0)};
+  advise_huge_pages(output.data, left.size(0) * size.columns * size_of(output.dtype));
+  with_float_type(left.dtype, [&](auto type) {
+    using T = decltype(type);
+    constexpr int64_t kBytes = sizeof(T);
+    if (right.stride(1) == 1) {
+      const Matrix<TransposedLayout<T>> matrix = {right.data, size, {16 * kBytes, size.columns * kBytes}};
+      multiply(left, matrix, bias.as<T>(), output.as<T>());
+    } else {
+      const Matrix<LinearLayout<T>> matrix = {right.data, size, {size.terms * kBytes, kBytes}};
+      multiply(left, matrix, bias.as<T>(), output.as<T>());
+    }
+  });
+}
+APEX_KERNEL(product);
+
+bool is_amd_processor() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+APEX_KERNEL(is_amd_processor);
+
+}  // namespace
+}  // namespace apex
