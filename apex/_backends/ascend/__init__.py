@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from .loader import load_extension
+from .mla import mla_preprocess
 from .multi_tensor import (
     multi_tensor_adam,
     multi_tensor_l2norm,

@@ -68,7 +68,7 @@ def _rotate(heads: Tensor, call: mla.Arguments) -> Tensor:
     return rope(heads[:, None], cos, sin, None, False, False)[:, 0]
 
 
-def _write_caches(call: mla.Arguments, caches: list[tuple[Tensor, Tensor]]) -> None:
+def write_caches(call: mla.Arguments, caches: list[tuple[Tensor, Tensor]]) -> None:
     """Store each token's rows at its slot, without the host having to see the slots.
 
     A token with no slot repeats another's write, or if there is none restores slot 0. Tokens that
@@ -102,7 +102,7 @@ def mla_preprocess(*args: Any) -> tuple[Tensor, Tensor | None]:
     latent = latent.to(call.kv_cache.dtype)
 
     if call.kv_cache_rope is None:
-        _write_caches(call, [(call.kv_cache, torch.cat((latent, k_rope), 1))])
+        write_caches(call, [(call.kv_cache, torch.cat((latent, k_rope), 1))])
         return torch.cat((q_nope, q_rope), 2).contiguous(), None
-    _write_caches(call, [(call.kv_cache, latent), (call.kv_cache_rope, k_rope)])
+    write_caches(call, [(call.kv_cache, latent), (call.kv_cache_rope, k_rope)])
     return q_nope.contiguous(), q_rope
