@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 _KERNEL_DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -63,7 +62,9 @@ def _examine(tensors: Sequence[Tensor]) -> _Verdict:
     extents = list(map(extent, tensors))
     kinds = set(zip(map(device_of, tensors), map(dtype_of, tensors), strict=True))
     is_uniform = len(kinds) == 1 and tensors[0].dtype in _KERNEL_DTYPES and None not in extents
-    guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
     return _Verdict(guards, extents if is_uniform else None, list(map(Tensor.numel, tensors)))
 
 
