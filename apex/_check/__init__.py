@@ -10,10 +10,10 @@ import torch
 import apex
 from apex import _backends
 
-from . import layers, npu, optimizers, weight_grad
+from . import layers, mla, npu, optimizers, weight_grad
 from .comparison import Check
 
-CHECKS: dict[str, Check] = {**layers.CHECKS, **optimizers.CHECKS, **weight_grad.CHECKS}
+CHECKS: dict[str, Check] = {**layers.CHECKS, **optimizers.CHECKS, **weight_grad.CHECKS, **mla.CHECKS}
 
 # The largest error allowed, as a fraction of the largest value in the tensor.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -63,6 +63,7 @@ def _report_backend(device: torch.device) -> bool:
 def _report_check(name: str, check: Check, device: torch.device) -> bool:
     cells, failures = [], []
     for dtype, tolerance in TOLERANCES.items():
+        tolerance = getattr(check, "tolerance", tolerance)  # a quantised op has its own
         torch.manual_seed(0)
         try:
             error = check(device, dtype)
