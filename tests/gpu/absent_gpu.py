@@ -34,6 +34,7 @@ MODELS = {
 class Launched(NamedTuple):
     kernel: triton.compiler.CompiledKernel
     grid: tuple[int, int, int]
+    device: str | int
     stream: int
     arguments: tuple
 
@@ -70,7 +71,7 @@ class AbsentGpu:
 
     def __init__(self, name):
         self.name, self.model = name, MODELS[name]
-        self.stream = 0
+        self.device, self.stream = name, 0  # Triton keeps compiled kernels by device
         self.launches = []
         properties = {
             "multiprocessor_count": self.model.processors,
@@ -85,7 +86,7 @@ class AbsentGpu:
         return self.model.target
 
     def get_current_device(self):
-        return self.name  # Triton keeps compiled kernels by device
+        return self.device
 
     def get_current_stream(self, device):
         return self.stream
@@ -93,9 +94,9 @@ class AbsentGpu:
     def launcher_cls(self, source, metadata):
         def record(x, y, z, stream, function, packed, launch_metadata, enter_hook, exit_hook, *arguments):
             assert len(arguments) == len(source.fn.arg_names)
-            compiled = source.fn.device_caches[self.name][0].values()
+            compiled = source.fn.device_caches[driver.active.device][0].values()
             kernel = next(kernel for kernel in compiled if kernel.src is source)
-            driver.active.launches.append(Launched(kernel, (x, y, z), stream, arguments))
+            driver.active.launches.append(Launched(kernel, (x, y, z), driver.active.device, stream, arguments))
 
         return record
 

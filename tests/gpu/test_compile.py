@@ -1,5 +1,7 @@
 """Every kernel, compiled for GPUs that are not here, with the settings that its launcher picks."""
 
+import contextlib
+import importlib
 import re
 
 import pytest
@@ -223,6 +225,22 @@ def test_a_repeated_launch_notices_another_dtype_alignment_or_absence():
             backend.norm(empty(4, 64), weight, None, (64,), 1e-5, True, bfloat16)
     kernels = [launched.kernel for launched in gpu.launches]
     assert len(set(kernels)) == 4 and kernels[:4] == kernels[4:]
+
+
+def test_a_launch_switches_to_its_device_and_back(monkeypatch):
+    @contextlib.contextmanager
+    def switch(index):
+        before, gpu.device = gpu.device, index
+        yield
+        gpu.device = before
+
+    monkeypatch.setattr(torch.cuda, "device", switch)
+    with absent_gpu("sm_90") as gpu:
+        gelu = importlib.import_module("apex._backends.triton.dense")._plan(torch.device("cuda", 1), 2, 8, 8)
+        gpu.device = 0
+        for _ in range(2):
+            gelu(empty(8), empty(8))
+    assert [launched.device for launched in gpu.launches] == [1, 1] and gpu.device == 0
 
 
 def test_cpu_tensors_need_the_interpreter():

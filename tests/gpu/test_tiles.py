@@ -62,7 +62,7 @@ def test_norm(target, rms, rows, width, dtype, keep_output):
     check_norm(target, randn(rows, width, dtype=dtype), rms, keep_output)
 
 
-@pytest.mark.parametrize(("rows", "width"), [(260, 2048), (7, 16384), (5, 16400)])
+@pytest.mark.parametrize(("rows", "width"), [(260, 2048), (9, 16384), (5, 16400)])
 def test_norm_gradients_from_many_programs(target, h100, rows, width):
     check_norm(target, randn(rows, width), rms=False)
 

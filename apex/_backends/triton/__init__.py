@@ -7,7 +7,9 @@ except ImportError as error:
         "Triton is missing. On NVIDIA GPUs run `pip install triton`; MetaX and ROCm ship their own builds"
     ) from error
 
-from .dense import beats_torch_linear, dense, dense_backward
+from apex._backends.portable import beats_torch_linear
+
+from .dense import dense, dense_backward
 from .mla import mla_preprocess
 from .multi_tensor import multi_tensor_l2norm, multi_tensor_scale
 from .norm import norm, norm_backward

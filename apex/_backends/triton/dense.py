@@ -21,10 +21,6 @@ _LINEAR = tl.constexpr(1.5957691216057308)
 _CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 
 
-def beats_torch_linear(input: Tensor, weight: Tensor) -> bool:
-    return False
-
-
 @triton.jit
 def _gate(x: tl.tensor) -> tl.tensor:
     return tl.sigmoid(x * (x * x * _CUBIC + _LINEAR))

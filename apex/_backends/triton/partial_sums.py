@@ -13,8 +13,8 @@ from .rows import load_floats, multiple, vector_size
 
 
 def count_shares(tiles: int, most: int) -> int:
-    """How many programs should share `tiles`: equally many each, and one alone if a launch costs more."""
-    return 1 if tiles <= 4 else triton.cdiv(tiles, triton.cdiv(tiles, max(most, 1)))
+    """How many programs should share `tiles`: equally many each, and enough to outweigh their sums."""
+    return triton.cdiv(tiles, max(4, triton.cdiv(tiles, max(most, 1))))
 
 
 @triton.jit
