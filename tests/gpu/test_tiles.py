@@ -8,7 +8,7 @@ import torch
 from gpu.absent_gpu import forget_plans
 from mla_reference import problem
 from oracle import compare, randn
-from torch import bfloat16, float32
+from torch import bfloat16, float16, float32
 
 from apex._backends.triton import launch
 from apex._ops.dense import dense
@@ -67,6 +67,16 @@ def test_norm_gradients_from_many_programs(target, h100, rows, width):
     check_norm(target, randn(rows, width), rms=False)
 
 
+@pytest.mark.parametrize("width", [1000, 8191, 8200])
+@pytest.mark.parametrize("dtype", [bfloat16, float16], ids=str)
+def test_a_constant_16_bit_row_normalizes_to_zero(target, width, dtype):
+    x = torch.tensor([0.1, -7.3, 2047.0, 60000.0], dtype=dtype, device=target.device)[:, None].repeat(
+        1, width
+    )
+    output = apply_norm(None, x, None, None, width, 1e-5, False, float32, False)
+    oracle.assert_close(output, torch.zeros(4, width, dtype=torch.float64), scale=1.0)
+
+
 def test_norm_of_heads_inside_a_fused_projection(target):
     check_norm(target, randn(37, 12, 64, dtype=bfloat16)[:, 4:9], rms=True)
 
@@ -93,11 +103,11 @@ def test_softmax(target, keys, dtype):
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-@pytest.mark.parametrize("key", [0, 39999])
-def test_a_streamed_softmax_spreads_a_nan(target, poison, key):
-    x = randn(2, 40000)
+@pytest.mark.parametrize(("keys", "key"), [(500, 1), (40000, 0), (40000, 39999)])
+def test_softmax_spreads_a_nan_over_the_visible_keys_of_its_row(target, poison, keys, key):
+    x = randn(2, keys)
     x[0, key] = poison
-    compare(target, softmax, oracle.softmax, x, None, 1.0, False)
+    compare(target, softmax, oracle.softmax, x, torch.arange(keys) % 7 == 3, 1.0, False)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from apex._backends import portable
 
 from .launch import Launch, describe, kernel, planner
 from .partial_sums import PartialSums, count_shares
-from .rows import load_floats, multiple, vector_size
+from .rows import load_floats, multiple, pipeline_stages, vector_size
 
 # The tanh form of GELU is x * sigmoid(_LINEAR * x + _CUBIC * x³).
 _LINEAR = tl.constexpr(1.5957691216057308)
@@ -77,6 +77,7 @@ def _epilogue_backward(
     shares: tl.tensor,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
     """A program keeps one block of columns, and walks every `shares`-th tile of rows."""
@@ -85,7 +86,7 @@ def _epilogue_backward(
     share = (tl.program_id(0) // blocks).to(tl.int64)
     column = (tl.program_id(0) % blocks).to(width.dtype) * BLOCK + tl.arange(0, BLOCK)[None, :]
     grad_bias = tl.zeros((ROWS, BLOCK), tl.float32)
-    for first in range(share * ROWS, rows, shares * ROWS):
+    for first in tl.range(share * ROWS, rows, shares * ROWS, num_stages=STAGES):
         row = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
         at, inside = row * width + column, (row < rows) & (column < width)
         grad = load_floats(grad_ptr + at, inside)
@@ -103,8 +104,8 @@ def _epilogue_backward(
 def _plan_backward(device: torch.device, itemsize: int, rows: int, width: int) -> tuple[Launch, PartialSums]:
     block = min(triton.next_power_of_2(width), 256)
     tile_rows, blocks = 2048 // block, triton.cdiv(width, block)
-    resident = 5
-    shares = count_shares(triton.cdiv(rows, tile_rows), resident * describe(device).processors // blocks)
+    gpu, resident = describe(device), 4
+    shares = count_shares(triton.cdiv(rows, tile_rows), resident * gpu.processors // blocks)
     launch = Launch(
         _epilogue_backward,
         device,
@@ -116,6 +117,7 @@ def _plan_backward(device: torch.device, itemsize: int, rows: int, width: int) -
         shares=shares,
         ROWS=tile_rows,
         BLOCK=block,
+        STAGES=pipeline_stages(gpu, 2 * tile_rows * block * itemsize, resident),
         VECTOR=vector_size(itemsize, width),
     )
     return launch, PartialSums(device, shares, width)

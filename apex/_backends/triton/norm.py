@@ -72,6 +72,7 @@ def _norm(
     input_stride: tl.tensor,
     eps: tl.tensor,
     RMS: tl.constexpr,
+    RECENTER: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STREAMED: tl.constexpr,
@@ -88,7 +89,7 @@ def _norm(
     x = load_floats(input_ptr + column, inside)
     center = tl.zeros((ROWS, 1), tl.float32)
     if not RMS:
-        center = tl.sum(x, 1)[:, None] / tl.minimum(width, BLOCK)
+        center = tl.div_rn(tl.sum(x, 1)[:, None], tl.minimum(width, BLOCK).to(tl.float32))
         x = tl.where(inside, x - center, 0.0)
     sums, squares = x, x * x
     if STREAMED:
@@ -99,7 +100,7 @@ def _norm(
 
     variance = tl.sum(squares, 1)[:, None] / width
     shift = 0.0
-    if not RMS:
+    if RECENTER:
         shift = tl.sum(sums, 1)[:, None] / width
         variance -= shift * shift
         variance = tl.where(variance < 0, 0.0, variance)  # tl.maximum would drop a NaN
@@ -134,6 +135,8 @@ def _plan(
         **layout.arguments("input"),
         eps=float(eps),
         RMS=rms,
+        # Up to 2^13 nearly equal 16-bit values add up exactly, so their mean needs no correction.
+        RECENTER=not rms and (itemsize > 2 or width > 2**13),
         ROWS=tile.rows,
         BLOCK=tile.block,
         STREAMED=width > tile.block,
@@ -351,7 +354,8 @@ def _plan_backward(
         _norm_backward,
         device,
         programs=shares * blocks,
-        threads=size // (32 if paired else 16),
+        # Where registers are short, fewer threads spend fewer of them on addresses.
+        threads=size // (32 if paired or (saved_output and rms and size > 2048) else 16),
         resident=resident,
         shares=shares,
         ROWS=size // block,

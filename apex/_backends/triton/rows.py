@@ -82,6 +82,8 @@ def row_tile(width: int, widest: int = ON_CHIP_FLOATS) -> Tile:
     if width > widest:
         return Tile(1, STREAMED_BLOCK, 512)
     block = triton.next_power_of_2(width)
+    if 512 <= block <= 1024:  # within one warp, a row's sums need no barriers and fewer shuffles
+        return Tile(1024 // block, block, 32)
     size = max(block, 2048)
     return Tile(size // block, block, size // (16 if size <= 4096 else 32))
 

@@ -25,6 +25,12 @@ from .rows import (
 
 
 @triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` would spend three more instructions on results below 2^-126."""
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
 def _keys_seen(
     row: tl.tensor,
     rows: tl.tensor,
@@ -90,29 +96,34 @@ def _softmax(
     mask_start += row_start(row % queries, None, 0, mask_query_stride, VECTOR)
     seen, read = _keys_seen(row, rows, queries, keys, CAUSAL, VECTOR)
 
-    # A fully hidden row comes to NaN throughout, and like any hidden key is written as 0.
     if STREAMED:
         peak, total = tl.full((1, 1), float("-inf"), tl.float32), tl.zeros((1, BLOCK), tl.float32)
-        for start in tl.range(0, keys.to(tl.int64), BLOCK, num_stages=STAGES):
-            scores, _ = _load_scores(
-                input_ptr + start, mask_ptr, mask_start + start, key, seen - start, read - start, scale
-            )
-            higher = tl.maximum(peak, tl.max(scores, 1)[:, None])
-            base = tl.where(higher == float("-inf"), 0.0, higher)  # a later block may yet show a key
-            total = total * tl.exp(peak - base) + tl.exp(scores - base)
-            peak = higher
-        factor = 1 / tl.sum(total, 1)[:, None]
         for start in tl.range(0, keys.to(tl.int64), BLOCK, num_stages=STAGES):
             scores, visible = _load_scores(
                 input_ptr + start, mask_ptr, mask_start + start, key, seen - start, read - start, scale
             )
-            output = tl.where(visible, tl.exp(scores - peak) * factor, 0.0)
-            tl.store(output_ptr + start + key, output, mask=key < keys - start)
+            higher = tl.maximum(peak, tl.max(scores, 1)[:, None])
+            base = tl.where(higher == float("-inf"), 0.0, higher)  # a later block may yet show a key
+            total = total * _exp(peak - base) + _exp(scores - base)
+            peak = higher
+        factor, pending, end = 1 / tl.sum(total, 1)[:, None], row < rows, keys
     else:
         scores, visible = _load_scores(input_ptr, mask_ptr, mask_start, key, seen, read, scale)
-        weights = tl.exp(scores - tl.max(scores, 1)[:, None])
-        output = tl.where(visible, weights * (1 / tl.sum(weights, 1)[:, None]), 0.0)
-        tl.store(output_ptr + key, output, mask=(row < rows) & (key < keys))
+        peak = tl.max(scores, 1)[:, None]
+        weights = _exp(scores - peak)
+        factor = 1 / tl.sum(weights, 1)[:, None]
+        pending = (row < rows) & (factor != factor)
+        tl.store(output_ptr + key, weights * factor, mask=(row < rows) & ~pending & (key < keys))
+        end = keys * tl.max(pending.to(tl.int32))
+
+    # A row that fits on chip is read again only if it came to NaN, as a fully hidden one does, to find the
+    # keys that must be 0 all the same. Remembering them would slow every other row.
+    for start in tl.range(0, end.to(tl.int64), BLOCK, num_stages=STAGES):
+        scores, visible = _load_scores(
+            input_ptr + start, mask_ptr, mask_start + start, key, seen - start, read - start, scale
+        )
+        output = tl.where(visible, _exp(scores - peak) * factor, 0.0)
+        tl.store(output_ptr + start + key, output, mask=pending & (key < keys - start))
 
 
 def _row_settings(
