@@ -13,7 +13,7 @@ from triton.runtime import driver
 
 MAX_PROGRAMS = 2**31 - 1
 _CUDA_REGISTERS = 65536  # per processor
-_TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
+TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 # Decorates a function from a device, sizes, strides and options to a `Launch`.
 planner = functools.lru_cache(maxsize=1024)
@@ -84,8 +84,8 @@ class Launch:
         if resident > 1 and gpu.vendor == "cuda":
             self._options["maxnreg"] = min(255, _CUDA_REGISTERS // (resident * threads) // 8 * 8)
         # Other builds pass a compiled kernel other arguments, or specialise it on more than we check.
-        self._skips_lookup = gpu.vendor == "cuda" and _TRITON_VERSION >= (3, 3)
-        self._compiled: dict[tuple[Any, ...], Callable[..., None]] = {}
+        self._skips_lookup = gpu.vendor == "cuda" and (3, 3) <= TRITON_VERSION <= (3, 9)
+        self._compiled: dict[tuple[Any, ...], tuple[Callable[..., None], tuple[Any, ...]]] = {}
 
     def __call__(self, *tensors: Tensor | None, floats: tuple[float, ...] = ()) -> None:
         """Queue the kernel on the current stream. `floats` are its first scalars, if they vary by call."""
@@ -106,9 +106,12 @@ class Launch:
                 addresses.append(address := tensor.data_ptr())
                 kinds.append((tensor.dtype, not address % 16))
         key = tuple(kinds)
-        if run := self._compiled.get(key):
-            return run(*addresses, *floats, *self._arguments, stream=driver.active.get_current_stream(index))
+        if found := self._compiled.get(key):
+            run, handles = found
+            stream = driver.active.get_current_stream(index)
+            return run(*self._grid, stream, *handles, *addresses, *floats, *self._arguments)
         compiled = self._kernel[self._grid](*tensors, *map(float, floats), *self._arguments, **self._options)
         if self._skips_lookup:
-            self._compiled[key] = compiled[self._grid]
+            no_hooks = None, None, None  # for Triton's own profiler, which thus sees only first launches
+            self._compiled[key] = compiled.run, (compiled.function, compiled.packed_metadata, *no_hooks)
         return None

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from apex._backends import mla
 
-from .launch import Gpu, Launch, describe, kernel, planner
+from .launch import TRITON_VERSION, Gpu, Launch, describe, kernel, planner
 from .quantise import (
     PER_TENSOR,
     accumulate,
@@ -344,6 +344,8 @@ def _product_settings(gpu: Gpu, tokens: int, columns: int, weight_dtype: torch.d
     """Three sizes of token tile serve every batch, so that decoding seldom meets a new kernel."""
     roomy = gpu.shared_bytes >= 128 * 1024
     tile = 16 if tokens <= 32 else 64 if tokens <= 256 or not roomy else 128
+    if gpu.vendor == "cuda" and TRITON_VERSION < (3, 3):
+        tile = min(tile, 32)  # from 64 rows it takes Hopper's instructions, and aborts on the queries
     step_bytes = 64 if not roomy else 256 if tile + columns < 128 else 128
     resident = 1 if tile == 128 and columns > 64 else 2  # so that one's epilogue hides behind another's loop
     stages = (gpu.shared_bytes // resident - 8192) // ((tile + columns) * step_bytes)

@@ -52,7 +52,8 @@ def chunk_start(
     DTYPE: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> tl.tensor:
-    start = tl.load(column_ptr + (3 + LIST) * rows).to(tl.pointer_type(DTYPE)) + begin
+    # Triton 3.0's pointer_type takes a tensor's dtype, but no constant.
+    start = tl.load(column_ptr + (3 + LIST) * rows).to(tl.pointer_type(tl.zeros([1], DTYPE).dtype)) + begin
     if not NARROW:
         start = tl.multiple_of(start, 16)
     return start
