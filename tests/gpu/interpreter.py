@@ -2,6 +2,7 @@
 
 `install()` must run before anything imports Triton. The interpreter then
 - rounds to the nearest bfloat16 and multiplies bfloat16 matrices, as a GPU does;
+- errs as a GPU does: it fuses products into sums, approximates `/` and `exp`, and drops NaN in `maximum`;
 - refuses an access outside the launch's tensors, and a sum or product that overflows 32 bits;
 - refuses an address that one program writes and another reads or writes, as their order is undefined;
 - fills what a masked load without `other` skips with NaN or -1, as that is undefined too.
@@ -84,6 +85,7 @@ def install():
 
     class Builder(InterpreterBuilder):
         sanitizer = None
+        fuses = True
         skipped = 0  # programs at the start of the grid
 
         def create_get_program_id(self, axis):
@@ -106,6 +108,31 @@ def install():
                 exact = operation(left.data, right.data, dtype=np.int64)
                 assert (result.data == exact).all(), "a 32-bit integer overflows"
             return result
+
+        def create_fmul(self, left, right):
+            product = super().create_fmul(left, right)
+            product.attr["factors"] = left.data, right.data
+            return product
+
+        def fused(self, left, right, operation):
+            result, terms = self.binary_op(left, right, operation), [left.data, right.data]
+            for index, term in enumerate((left, right)):
+                if self.fuses and "factors" in term.attr:
+                    terms[index] = np.multiply(*term.attr["factors"], dtype=np.float64)
+                    result.data = operation(*terms).astype(result.data.dtype)
+                    break
+            return result
+
+        create_fadd = functools.partialmethod(fused, operation=np.add)
+        create_fsub = functools.partialmethod(fused, operation=np.subtract)
+        create_maxnumf = functools.partialmethod(binary_op, operation=np.fmax)
+        create_minnumf = functools.partialmethod(binary_op, operation=np.fmin)
+
+        def create_fdiv(self, left, right):
+            return self.binary_op(left, right, lambda a, b: a * np.reciprocal(b))
+
+        def create_exp(self, x):
+            return self.unary_op(x, lambda x: np.exp2(x * np.float32(np.log2(np.e))))
 
         def create_dot(self, a, b, accumulator, *options):
             if a.dtype == tl.bfloat16:
@@ -158,6 +185,7 @@ def install():
         with one_at_a_time, np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "All-NaN")
             builder.sanitizer = Sanitizer([a for a in arguments if isinstance(a, torch.Tensor)])
+            builder.fuses = named["enable_fp_fusion"]
             builder.skipped = max(0, self.grid[0] - most_programs)
             self.grid = (self.grid[0] - builder.skipped,)
             run_grid(self, *arguments, **named)
