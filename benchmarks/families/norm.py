@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
-from benchmarks import npu_peers
+from benchmarks import liger, npu_peers
 from benchmarks.case import Case, Settings, describe, layer_cases
 
 # A few rows, cache-sized, beyond the caches, short rows and odd widths.
@@ -21,6 +21,14 @@ SHAPES = [
     (8, 1024, 4096),
     (4, 1024, 4096),
     (2, 64, 16384),
+]
+GPU_SHAPES = [
+    (16, 1024, 4096),
+    (8, 1024, 5120),
+    (64, 1024, 768),
+    (2, 2, 4096),
+    (8, 256, 1001),
+    (4, 1024, 16384),
 ]
 
 
@@ -40,7 +48,7 @@ def cases(settings: Settings) -> Iterator[Case]:
         ("LayerNorm", FusedLayerNorm, nn.LayerNorm),
         ("RMSNorm", FusedRMSNorm, nn.RMSNorm),
     ):
-        for (batch, tokens, width), dtype in settings.with_dtypes(SHAPES):
+        for (batch, tokens, width), dtype in settings.with_dtypes(SHAPES, GPU_SHAPES):
             shape = batch, settings.vary(tokens), settings.vary(width, 1 if width % 2 else 16)
             where = settings.device, settings.parameter_dtype(dtype)
             ours = fused(shape[-1], memory_efficient=settings.variant == "memory-efficient").to(*where)
@@ -51,6 +59,7 @@ def cases(settings: Settings) -> Iterator[Case]:
                 theirs = Widened(theirs)
             x = settings.input(shape, torch.bfloat16 if settings.variant == "autocast" else dtype)
             peers = npu_peers.rms_norm(ours.weight, ours.eps) if fused is FusedRMSNorm else {}
+            peers |= liger.norm(x, ours.weight, getattr(ours, "bias", None), ours.eps)
             yield from layer_cases(
                 settings,
                 family,

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from apex.transformer import functional
-from benchmarks import npu_peers
+from benchmarks import liger, npu_peers
 from benchmarks.case import Case, Settings, describe, layer_cases
 
 SHAPES = [
@@ -16,6 +16,7 @@ SHAPES = [
     (1024, 2, 20, 80),
     (2048, 4, 32, 128),
 ]
+GPU_SHAPES = [(4096, 4, 32, 128), (1, 4, 32, 128), (4096, 8, 20, 80)]
 
 
 def plain_cached(t: Tensor, cos_: Tensor, sin_: Tensor) -> Tensor:
@@ -33,7 +34,7 @@ def plain_packed(t: Tensor, positions: Tensor, freqs: Tensor) -> Tensor:
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    for (tokens, batch, heads, channels), dtype in settings.with_dtypes(SHAPES):
+    for (tokens, batch, heads, channels), dtype in settings.with_dtypes(SHAPES, GPU_SHAPES):
         shape = tokens, batch, heads, channels = (
             settings.vary(tokens),
             batch,
@@ -65,6 +66,8 @@ def cases(settings: Settings) -> Iterator[Case]:
         for family, (ours, theirs, size) in variants.items():
             x = settings.input(size, dtype)
             peers = npu_peers.rope(settings.device, theirs.keywords)
+            if "cos_" in theirs.keywords:
+                peers |= liger.rope(x, cos, sin)
             yield from layer_cases(
                 settings, family, describe(size, dtype), ours, theirs, x, backward_reads=1, other_peers=peers
             )
