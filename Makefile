@@ -4,7 +4,7 @@ PYTHON := $(VENV)/bin/python
 PYTEST := $(PYTHON) -m pytest -q
 export PYTHONPATH := $(CURDIR):$(CURDIR)/shims
 
-.PHONY: build demo wheel bench lint test test-cpu test-arm test-sanitized test-npu test-npu-sanitized test-slow test-clients
+.PHONY: build demo wheel bench lint test test-cpu test-arm test-sanitized test-npu test-npu-sanitized test-triton test-slow test-clients
 
 $(VENV)/ready: requirements-dev.txt
 	python3 -m venv $(VENV)
@@ -29,7 +29,7 @@ lint: $(VENV)/ready
 	$(VENV)/bin/mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $$(git ls-files '*.cpp' '*.h')
 
-test: test-cpu test-arm test-sanitized test-npu test-clients
+test: test-cpu test-arm test-sanitized test-npu test-triton test-clients
 
 test-cpu: build
 	OMP_WAIT_POLICY=passive $(PYTEST) -n 2 tests/test_*.py
@@ -53,6 +53,11 @@ test-npu: build
 
 test-npu-sanitized: build
 	VENV=$(VENV) tests/ascend/sanitized pytest -q -n 2 --target npu tests/test_*.py tests/ascend
+
+# Without a GPU: the op tests in Triton's interpreter, then every kernel compiled for NVIDIA and AMD.
+test-triton: $(VENV)/ready
+	OMP_NUM_THREADS=1 $(PYTEST) -n 2 --target triton $(KERNEL_TESTS) tests/gpu/test_tiles.py tests/gpu/test_interpreted.py
+	OMP_NUM_THREADS=1 $(PYTEST) -n 2 tests/gpu/test_compile.py tests/gpu/test_list_ops.py tests/gpu/test_wheels.py
 
 # Each client is installed into a folder of its own, without dependencies, so none can replace torch.
 CLIENT_PIP := DS_ACCELERATOR=cpu $(PYTHON) -m pip install --quiet --no-deps --no-compile --no-build-isolation

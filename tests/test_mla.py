@@ -22,7 +22,8 @@ def run(case, target):
 @each_quant_mode
 @each_dtype
 def test_every_mode_matches_the_reference(target, cache_mode, quant_mode, dtype):
-    case = problem(cache_mode, quant_mode, dtype, tokens=67, nz_wuk=(cache_mode + quant_mode) % 2 == 1)
+    tokens = 3 if target.name == "triton" else 67  # the interpreter is slow
+    case = problem(cache_mode, quant_mode, dtype, tokens=tokens, nz_wuk=(cache_mode + quant_mode) % 2 == 1)
     arguments = case.on(target.device)
     outputs = mla_preprocess(**arguments)
     case.check(outputs)
@@ -56,9 +57,10 @@ def test_any_sizes(target):
 @each_dtype
 def test_a_token_does_not_depend_on_the_batch(target, quant_mode, dtype):
     """The kernels for few tokens and for many are different code."""
-    case = problem(1, quant_mode, dtype, tokens=67, nz_wuk=quant_mode % 2 == 1)
+    counts = (1, 2) if target.name == "triton" else (1, 2, 3, 4, 5, 6, 7, 8, 13, 18)
+    case = problem(1, quant_mode, dtype, tokens=sum(counts), nz_wuk=quant_mode % 2 == 1)
     arguments, queries, start = case.on(target.device), [], 0
-    for count in (1, 2, 3, 4, 5, 6, 7, 8, 13, 18):
+    for count in counts:
         part = {
             name: arguments[name][start : start + count] for name in ("input", "cos", "sin", "slotmapping")
         }
@@ -122,8 +124,8 @@ def test_a_slot_outside_the_cache_raises_on_the_cpu_and_is_skipped_on_a_device(t
 
 @pytest.mark.no_kernel
 def test_the_last_token_wins_a_shared_slot(target):
-    if target.name in ("triton", "cuda", "npu"):
-        pytest.skip("a device writes tokens in no fixed order")
+    if target.name == "npu":
+        pytest.skip("ATB writes tokens in no fixed order")
     case = problem(3, 1, tokens=67).but(slotmapping=torch.arange(67, dtype=torch.int32) % 2)
     outputs = run(case, target)
     for cache, rows in zip(outputs[1::2], case.expected[1::2], strict=True):

@@ -96,7 +96,9 @@ class AbsentGpu:
             assert len(arguments) == len(source.fn.arg_names)
             compiled = source.fn.device_caches[driver.active.device][0].values()
             kernel = next(kernel for kernel in compiled if kernel.src is source)
-            driver.active.launches.append(Launched(kernel, (x, y, z), driver.active.device, stream, arguments))
+            driver.active.launches.append(
+                Launched(kernel, (x, y, z), driver.active.device, stream, arguments)
+            )
 
         return record
 
@@ -112,6 +114,13 @@ def absent_gpu(name):
         driver.set_active(None)
         max_shared_mem.cache_clear()
         forget_plans()
+
+
+def launches(call, model="sm_90"):
+    with absent_gpu(model) as gpu:
+        call()
+    assert gpu.launches
+    return gpu.launches
 
 
 def forget_plans():

@@ -2,11 +2,14 @@
 
 import contextlib
 import importlib
+import inspect
+import pkgutil
 import re
 
 import pytest
 import torch
-from gpu.absent_gpu import MODELS, absent_gpu
+from gpu.absent_gpu import MODELS, absent_gpu, launches
+from gpu.test_list_ops import CALLS as LIST_CALLS
 from torch import bfloat16, float16, float32
 
 from apex._backends import mla as mla_layout
@@ -161,13 +164,6 @@ CASES = MAIN | OTHER
 NARROW_SHARE = {"_softmax": 0.34, "_rope": 0.4, "_gelu": 0, "_softmax_backward": 0, "_epilogue_backward": 0}
 
 
-def launches(call, model="sm_90"):
-    with absent_gpu(model) as gpu:
-        call()
-    assert gpu.launches
-    return gpu.launches
-
-
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("case", CASES)
 def test_compiles_within_the_limits_of(model, case):
@@ -175,6 +171,13 @@ def test_compiles_within_the_limits_of(model, case):
     for launched in launches(CASES[case], model):
         assert 0 < launched.grid[0] < 2**31 and launched.grid[1:] == (1, 1)
         assert not re.search(r"tt\.atomic|inline_asm", launched.kernel.asm["ttir"])
+
+
+def test_the_cases_reach_every_kernel():
+    modules = [f"{backend.__name__}.{module.name}" for module in pkgutil.iter_modules(backend.__path__)]
+    sources = [inspect.getsource(importlib.import_module(name)) for name in modules]
+    kernels = set(re.findall(r"^@kernel\ndef (\w+)", "".join(sources), re.MULTILINE))
+    assert {launched.name for call in (*MAIN.values(), *LIST_CALLS) for launched in launches(call)} == kernels
 
 
 @pytest.mark.parametrize("case", MAIN)

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from absent_gpu import absent_gpu
+from gpu.absent_gpu import MODELS, launches
 from torch import bfloat16, float16, float32
 
 from apex._backends import triton as backend
@@ -49,15 +49,11 @@ def clip():
     backend.multi_tensor_scale(grads, grads, one(torch.int32), one(), 1.0)
 
 
-def launches(call, model="sm_90"):
-    with absent_gpu(model) as gpu:
-        call()
-    assert gpu.launches
-    return gpu.launches
+CALLS = adam, capturable_adam, lamb, sgd, clip
 
 
-@pytest.mark.parametrize("model", ["sm_90", "gfx942"])
-@pytest.mark.parametrize("call", [adam, capturable_adam, lamb, sgd, clip])
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("call", CALLS)
 def test_compiles_with_wide_accesses_and_no_spills(call, model):
     for launched in launches(call, model):
         assert not re.search(r"tt\.atomic|inline_asm", launched.kernel.asm["ttir"])
