@@ -88,14 +88,27 @@ class Operator:
                     raise ValueError(f"{name} is on {tensor.device}, but must be on {device} like the others")
 
 
+def _may_overlap_itself(tensor: Tensor) -> bool:
+    """False when each dimension steps past all that the finer ones reach, as in any slice or transpose."""
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
 def _writable(name: str, output: Any, written: list[tuple[Tensor, Tensor]]) -> Any:
     """Swaps a strided output for a contiguous copy, since many operators ignore an output's strides."""
     if not isinstance(output, Tensor):
         return output and [_writable(name, member, written) for member in output]
     target = output
     if not output.is_contiguous():
-        if any(stride == 0 and size > 1 for size, stride in zip(output.shape, output.stride(), strict=True)):
-            raise ValueError(f"{name} is expanded, but each element of an output must have memory of its own")
+        if _may_overlap_itself(output):
+            raise ValueError(
+                f"{name} has shape {list(output.shape)} and strides {list(output.stride())}, "
+                "but an output must not be expanded or overlap itself"
+            )
         target = output.contiguous()
     written.append((output, target))
     return target
