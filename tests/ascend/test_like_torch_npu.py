@@ -4,14 +4,18 @@ torch_npu's calls are proven on hardware. Each difference that a test allows is 
 """
 
 import dataclasses
+import re
+from pathlib import Path
 
+import amp_C
 import cann
 import pytest
 import torch
 import torch_npu
 
 import apex.npu
-from ascend.support import in_new_process, randn
+from apex.optimizers import FusedAdam
+from ascend.support import ROOT, in_new_process, randn
 
 ops = torch.ops.apex
 
@@ -200,7 +204,50 @@ def test_weight_gradient(dtype):
     )
 
 
+def test_adamw():
+    param, exp_avg, exp_avg_sq = torch.nn.Parameter(randn(8)), randn(8), randn(8).abs()
+    param.grad, step = randn(8), torch.ones(1, dtype=torch.int64).npu()
+    options = {"lr": 0.3, "weight_decay": 0.2, "eps": 0.1}
+    lists = [param.detach()], [param.grad], [exp_avg], [exp_avg_sq], [], [step]
+    assert_same(
+        "aclnnApplyAdamWV2",
+        lambda: torch._fused_adamw_(*lists, beta1=0.7, beta2=0.8, amsgrad=False, maximize=False, **options),
+        FusedAdam([param], betas=(0.7, 0.8), **options).step,
+    )
+
+
+def test_norms_of_a_list():
+    wide, narrow = [randn(5), randn(9)], randn(5, dtype=torch.bfloat16)
+    theirs, ours = assert_same(
+        "aclnnForeachNorm",
+        lambda: torch._foreach_norm(wide, 2.0),
+        lambda: ops.multi_tensor_l2norm(wide),
+        differing=["out"],  # ours have one dimension, for the concatenation that follows
+    )
+    assert tuple(dataclasses.replace(out, shape=(), strides=()) for out in ours["out"]) == theirs["out"]
+    assert_same(
+        "aclnnLinalgVectorNorm",
+        lambda: torch.linalg.vector_norm(narrow, 2.0, [0], True, dtype=torch.float32),
+        lambda: ops.multi_tensor_l2norm([narrow]),
+    )
+
+
+def test_scaling_a_list(dtype):
+    tensors, flag = [randn(5, dtype=dtype), randn(9, dtype=dtype)], torch.zeros(1).int().npu()
+    assert_same(
+        "aclnnForeachNonFiniteCheckAndUnscale",
+        lambda: torch._amp_foreach_non_finite_check_and_unscale_(tensors, randn(1), randn(1)),
+        lambda: amp_C.multi_tensor_scale(0, flag, [tensors, tensors], 0.5),
+    )
+
+
 @pytest.mark.parametrize("rank", range(7))
 def test_descriptors_of_each_rank(dtype, rank):
     x, out = randn(3, *[2] * rank, dtype=dtype)[1], randn(*[2] * rank, dtype=dtype)
     assert_same("aclnnAbs", lambda: torch.abs(x, out=out), lambda: apex.npu.operator("Abs")(x, out))
+
+
+def test_every_declared_operator_is_compared_here():
+    sources = "".join(path.read_text() for path in (ROOT / "csrc/ascend").glob("*.cpp"))
+    declared = set(re.findall(r"^ACLNN\((\w+),", sources, re.MULTILINE))
+    assert declared <= set(re.findall(r'"aclnn(\w+)"', Path(__file__).read_text()))
