@@ -74,6 +74,11 @@ def describe(shape: Sequence[int], dtype: torch.dtype) -> str:
     return f"{'x'.join(map(str, shape))} {str(dtype).removeprefix('torch.')}"
 
 
+def read_once(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The floor of a call whose time goes into reading these."""
+    return [tensor.view(torch.int64).sum() for tensor in tensors]
+
+
 def layer_cases(
     settings: Settings,
     family: str,

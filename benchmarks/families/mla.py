@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from apex.mla import MlaPreprocess, unpack_nz
-from benchmarks.case import Case, Settings
+from benchmarks.case import Case, Settings, read_once
 
 HIDDEN = 7168
 SHAPES = [(1, 128), (2, 16), (8, 64), (32, 16), (128, 128), (1024, 32)]  # tokens, heads
@@ -67,10 +67,6 @@ def random_module(heads: int, dtype: torch.dtype) -> MlaPreprocess:
     return MlaPreprocess(**weights, cache_mode=1, quant_mode=1, epsilon=1e-6)
 
 
-def read(tensors: list[Tensor]) -> list[Tensor]:
-    return [tensor.view(torch.int64).sum() for tensor in tensors]
-
-
 def cases(settings: Settings) -> Iterator[Case]:
     dtypes = [dtype for dtype in settings.dtypes if dtype.itemsize == 2]
     if not dtypes or settings.variant not in ("plain", "strided", "compiled"):
@@ -95,6 +91,6 @@ def cases(settings: Settings) -> Iterator[Case]:
             f"{tokens} tokens, {heads} heads, {str(dtype).removeprefix('torch.')}",
             partial(ours, *arguments),
             {name: partial(peer, *arguments) for name, peer in peers.items()},
-            partial(read, matrices) if tokens <= FEW_TOKENS else None,
+            partial(read_once, matrices) if tokens <= FEW_TOKENS else None,
             nbytes=sum(matrix.nbytes for matrix in matrices),
         )

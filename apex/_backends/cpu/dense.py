@@ -5,15 +5,17 @@ from torch import Tensor
 
 from . import library, product
 
-# Multiply-adds below which a faster product saves less than our Python costs.
-_SMALL_LAYER = 2**21
+# Multiply-adds below which a faster product saves less than our Python costs. In 16 bits, torch's call
+# itself is slow.
+_SMALL_FLOAT32_LAYER, _SMALL_LAYER = 2**21, 2**16
 
 
 def beats_torch_linear(input: Tensor, weight: Tensor) -> bool:
     columns, terms = weight.shape
-    if input.numel() * columns + 8 * weight.numel() < _SMALL_LAYER:  # reading a weight costs about 8 rows
-        return False
-    return product.kernel_wins(input.numel() // terms, weight.t())
+    rows = input.numel() // terms
+    small = _SMALL_FLOAT32_LAYER if weight.dtype is torch.float32 else _SMALL_LAYER
+    work = (rows + 8) * terms * columns  # reading the weight costs about as much as 8 rows
+    return work >= small and product.kernel_wins(rows, weight.t())
 
 
 def dense(input: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> tuple[Tensor, Tensor | None]:

@@ -30,7 +30,7 @@ def _most_rows(isa: str, dtype: torch.dtype) -> float:
     if not _onednn_takes(dtype):  # which leaves torch with plain loops
         return math.inf
     # oneDNN repacks the matrix on each call, but may then use a matrix unit that AMD does not have.
-    return 128 if on_amd and isa == "avx512bf16" else 4
+    return 48 if on_amd and isa == "avx512bf16" else 4
 
 
 def kernel_wins(rows: int, right: Tensor) -> bool:
