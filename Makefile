@@ -34,7 +34,7 @@ test: test-cpu test-arm test-sanitized test-npu test-triton test-clients
 test-cpu: build
 	OMP_WAIT_POLICY=passive $(PYTEST) -n 2 tests/test_*.py
 
-KERNEL_TESTS := $(patsubst %,tests/test_%.py,norm softmax rope dense weight_grad multi_tensor optimizers mla)
+KERNEL_TESTS := $(patsubst %,tests/test_%.py,norm softmax rope dense cpu_products weight_grad multi_tensor optimizers mla)
 
 include tests/arm/kernels.mk
 test-arm: build
@@ -65,6 +65,7 @@ build/clients/ready: tests/clients/requirements.txt | $(VENV)/ready
 	rm -rf $(@D)
 	$(CLIENT_PIP) --target $(@D)/current -r $<
 	$(CLIENT_PIP) --target $(@D)/megatron-0.12 megatron-core==0.12.0
+	$(CLIENT_PIP) --target $(@D)/transformers-4.51 transformers==4.51.3 tokenizers==0.21.1
 	touch $@
 
 test-clients: build build/clients/ready

@@ -13,7 +13,7 @@ from apex import _backends
 
 @pytest.fixture
 def product(target, monkeypatch):
-    if target.name not in _backends.load("cpu.library").ISAS:
+    if target.name in ("portable", "triton", "cuda", "npu"):
         pytest.skip("the kernel is the CPU back end's")
     module = _backends.load("cpu.product")
     monkeypatch.setattr(module, "_most_rows", lambda *_: math.inf)
