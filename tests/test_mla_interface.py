@@ -3,11 +3,13 @@
 import copy
 import inspect
 import io
+from types import SimpleNamespace
 
 import pytest
 import torch
 from mla_reference import problem, split, to_nz
 
+from apex import _backends
 from apex._backends.mla import Arguments
 from apex.mla import (
     MlaPreprocess,
@@ -237,3 +239,13 @@ def test_read_cache_takes_slots_of_any_shape_and_dequantises():
         read_cache(kv_cache, rope, torch.tensor([0, 256]))
     with pytest.raises(RuntimeError, match="kv_cache_rope is None"):
         read_cache(kv_cache, None, torch.tensor([0]))
+
+
+def test_avx512_without_vnni_takes_the_avx2_kernel(monkeypatch):
+    library = _backends.load("cpu.library")
+    if "avx2" not in library.supported_isas():
+        pytest.skip("needs AVX2")
+    monkeypatch.setattr(library, "isa", "avx512")
+    monkeypatch.setattr(library, "kernels", SimpleNamespace(has_vnni=lambda: False))
+    case = problem(1, 1)
+    case.check(mla_preprocess(**case.on("cpu")))

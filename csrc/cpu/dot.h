@@ -43,7 +43,8 @@ template <>
 struct Dot<int8_t> {
   using Sum = uint32_t;
   using Sums = Bits;
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512F__)
+  // VNNI, which only the first AVX-512 processors lack. The launcher gives those the AVX2 kernel.
   using Activation = int8_t;
   static constexpr int kTerms = 4 * kLanes, kWeightOffset = 128;  // one factor has to be unsigned
   static APEX_INLINE Bits weights(const int8_t* from) { return Bits(_mm512_loadu_si512(from)) ^ 0x80808080; }
@@ -65,9 +66,7 @@ struct Dot<int8_t> {
   using Activation = int16_t;
   static constexpr int kTerms = 2 * kLanes, kWeightOffset = 0;
   static APEX_INLINE Bits weights(const int8_t* from) {
-#if defined(__AVX512F__)
-    return Bits(_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)from)));
-#elif defined(__AVX2__)
+#if defined(__AVX2__)
     return Bits(_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)from)));
 #else
     const __m128i bytes = _mm_loadl_epi64((const __m128i*)from);
@@ -75,9 +74,7 @@ struct Dot<int8_t> {
 #endif
   }
   static APEX_INLINE Bits add(Bits sums, Bits weights, Bits values) {
-#if defined(__AVX512F__)
-    return sums + Bits(_mm512_madd_epi16(__m512i(weights), __m512i(values)));
-#elif defined(__AVX2__)
+#if defined(__AVX2__)
     return sums + Bits(_mm256_madd_epi16(__m256i(weights), __m256i(values)));
 #else
     return sums + Bits(_mm_madd_epi16(__m128i(weights), __m128i(values)));

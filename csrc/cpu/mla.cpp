@@ -232,5 +232,10 @@ void mla_preprocess(const Tensor& input, const std::vector<Buffer>& down, const 
 }
 APEX_KERNEL(mla_preprocess);
 
+#ifdef __AVX512F__
+bool has_vnni() { return __builtin_cpu_supports("avx512vnni"); }
+APEX_KERNEL(has_vnni);
+#endif
+
 }  // namespace
 }  // namespace apex::mla

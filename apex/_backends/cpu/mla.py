@@ -12,11 +12,17 @@ def _contiguous(tensors: Iterable[Tensor | None]) -> list[Tensor | None]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
+def _kernels() -> Any:
+    if library.isa == "avx512" and not library.kernels.has_vnni():
+        return library._load("avx2")
+    return library.kernels
+
+
 def mla_preprocess(*args: Any) -> tuple[Tensor, Tensor | None]:
     call = mla.Arguments(*args)
     queries = mla.empty_queries(call)
     others = call.gamma2, call.cos, call.sin, call.wuk, call.slotmapping, call.ctkv_scale, call.q_nope_scale
-    library.kernels.mla_preprocess(
+    _kernels().mla_preprocess(
         call.input.contiguous(),
         _contiguous(call.down),
         _contiguous(call.up),
