@@ -16,7 +16,7 @@ def peak_bytes(trainer: Trainer, text: Tensor) -> int:
     """The most that a step allocates beyond the parameters and the optimizer's state."""
     with profile(profile_memory=True) as profiled:
         trainer.step(text)
-    events = profiled.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = profiled.profiler.kineto_results.events()
     changes = [e for e in events if e.name() == "[memory]" and e.device_index() == text.get_device()]
     return max(accumulate(e.nbytes() for e in sorted(changes, key=lambda e: e.start_ns())))
 
