@@ -20,8 +20,11 @@ APEX_PAIR_OPERATOR(-)
 APEX_PAIR_OPERATOR(*)
 #undef APEX_PAIR_OPERATOR
 
-struct FullPair {};
+struct FullPair {
+  static constexpr Full low{}, high{};
+};
 struct TailPair {
+  explicit TailPair(int count) : low{std::min(count, kLanes)}, high{std::max(count - kLanes, 0)} {}
   Tail low, high;
 };
 
@@ -42,6 +45,11 @@ template <class T>
 APEX_INLINE void store(T* to, Pair values, TailPair tail) {
   store(to, values.low, tail.low);
   store(to + kLanes, values.high, tail.high);
+}
+
+APEX_INLINE Pair keep(Pair values, FullPair, float = 0) { return values; }
+APEX_INLINE Pair keep(Pair values, TailPair tail, float rest = 0) {
+  return {keep(values.low, tail.low, rest), keep(values.high, tail.high, rest)};
 }
 
 // Adds the elements to one vector and their squares to another, in any lanes.
@@ -83,7 +91,7 @@ template <class Body>
 APEX_INLINE void for_pairs(int64_t count, Body&& body) {
   int64_t i = 0;
   for (; i + kPairLanes <= count; i += kPairLanes) body(i, FullPair{});
-  if (const int rest = count - i) body(i, TailPair{{std::min(rest, kLanes)}, {std::max(rest - kLanes, 0)}});
+  if (const int rest = count - i) body(i, TailPair(rest));
 }
 
 // As `sum_vectors`. Neighbouring pairs go to `chains` separate sets of sums, so none waits for the one

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "elementary.h"
+#include "pairs.h"
 #include "parallel.h"
 #include "rows.h"
 
@@ -30,11 +31,28 @@ class VisibleKeys {
 template <class T, class Values>
 APEX_INLINE void write_row(T* row, int64_t visible, int64_t keys, Values&& values) {
   int64_t i = 0;
-  for (; i + kLanes <= visible; i += kLanes) store(row + i, values(i, Full{}));
-  Vec rest = {};
-  if (const Tail tail{static_cast<int>(visible - i)}; tail.count) rest = keep(values(i, tail), tail);
-  for (; i + kLanes <= keys; i += kLanes, rest = Vec{}) store(row + i, rest);
-  if (i < keys) store(row + i, rest, Tail{static_cast<int>(keys - i)});
+  for (; i + kPairLanes <= visible; i += kPairLanes) store(row + i, values(i, FullPair{}), FullPair{});
+  Pair rest = {};
+  if (const TailPair tail(visible - i); i < visible) rest = keep(values(i, tail), tail);
+  for (; i + kPairLanes <= keys; i += kPairLanes, rest = Pair{}) store(row + i, rest, FullPair{});
+  if (i < keys) store(row + i, rest, TailPair(keys - i));
+}
+
+template <class Part>
+APEX_INLINE Pair masked_fill(Pair values, const uint8_t* mask, Part part, float fill) {
+  return {load_bytes(mask, part.low) == 0 ? values.low : splat(fill),
+          load_bytes(mask + kLanes, part.high) == 0 ? values.high : splat(fill)};
+}
+
+// `probabilities * values`, except that a probability of 0 passes on nothing, not even a NaN.
+APEX_INLINE Pair weigh(Pair probabilities, Pair values) {
+  const Pair product = probabilities * values;
+  return {probabilities.low == 0 ? Vec{} : product.low, probabilities.high == 0 ? Vec{} : product.high};
+}
+
+template <class T>
+APEX_INLINE void prefetch_pair(const T* at, int64_t bytes_ahead) {
+  for (size_t line = 0; line < kPairLanes * sizeof(T); line += kCacheLine) prefetch(at, bytes_ahead + line);
 }
 
 struct Forward {
@@ -49,9 +67,10 @@ template <class T, bool masked>
 void softmax_rows(const Forward& job, int64_t begin, int64_t end) {
   // Each step runs over a few rows before the next begins, which hides the latency of their reductions.
   constexpr int kGroup = 4;
-  const int64_t keys = job.scores.columns.size, pitch = round_up(keys, kLanes);
+  const int64_t keys = job.scores.columns.size, pitch = round_up(keys, kPairLanes);
   const int group = keys <= 512 ? kGroup : 1;
   const float scale = job.scale;
+  T* const output = reinterpret_cast<T*>(job.output);
   const Scratch<float> scratch(group * pitch);
   RowCursor scores(job.scores, begin), masks(masked ? *job.mask : job.scores, begin);
   VisibleKeys visible_keys(job.input, job.causal, begin);
@@ -67,11 +86,11 @@ void softmax_rows(const Forward& job, int64_t begin, int64_t end) {
       const uint8_t* mask = hidden[k] = masked ? masks.next<const uint8_t>() : nullptr;
       float* scaled = &scratch[k * pitch];
       Vec best = splat(-INFINITY);
-      for_vectors(visible[k] = visible_keys.next(), [&](int64_t i, auto part) APEX_BODY {
-        Vec values = keep(load(from + i, part) * scale, part, -INFINITY);
-        if constexpr (masked) values = load_bytes(mask + i, part) == 0 ? values : splat(-INFINITY);
-        store(scaled + i, values);
-        best = max(best, values);
+      for_pairs(visible[k] = visible_keys.next(), [&](int64_t i, auto part) APEX_BODY {
+        Pair values = keep(load(from + i, part) * scale, part, -INFINITY);
+        if constexpr (masked) values = masked_fill(values, mask + i, part, -INFINITY);
+        store(scaled + i, values, FullPair{});
+        best = max(best, max(values.low, values.high));
       });
       largest[k] = max_lane(best);
     }
@@ -81,9 +100,11 @@ void softmax_rows(const Forward& job, int64_t begin, int64_t end) {
     for (int k = 0; k < rows; ++k) {
       float* values = &scratch[k * pitch];
       const T* from = x[k];
+      const T* y = output + (row + k) * keys;
       const float top = largest[k];
       sums[k] = sum_vectors<1>(round_up(visible[k], kLanes), [&](int64_t i, auto, auto& sum) APEX_BODY {
         prefetch(from + i, ahead);
+        prefetch(y + i, 0);
         const Vec exponentials = exp2_nonpositive((load(values + i) - top) * kLog2E);
         store(values + i, exponentials);
         sum[0] += exponentials;
@@ -93,14 +114,14 @@ void softmax_rows(const Forward& job, int64_t begin, int64_t end) {
 
     for (int k = 0; k < rows; ++k) {
       const float *exponentials = &scratch[k * pitch], inverse = inverses[k];
-      T* y = reinterpret_cast<T*>(job.output) + (row + k) * keys;
+      T* y = output + (row + k) * keys;
       if (masked && std::isnan(inverse)) {  // no key is visible, or a score is not finite
         write_row(y, visible[k], keys, [&](int64_t i, auto part) APEX_BODY {
-          return load_bytes(hidden[k] + i, part) == 0 ? splat(NAN) : Vec{};
+          return masked_fill(Pair{} + NAN, hidden[k] + i, part, 0);
         });
       } else {
         write_row(y, visible[k], keys,
-                  [&](int64_t i, auto) APEX_BODY { return load(exponentials + i) * inverse; });
+                  [&](int64_t i, auto) APEX_BODY { return load(exponentials + i, FullPair{}) * inverse; });
       }
     }
   }
@@ -140,6 +161,7 @@ void differentiate_rows(const Backward& job, int64_t begin, int64_t end) {
   const int64_t keys = job.grads.columns.size;
   const int group = keys <= 512 ? kGroup : 1;
   const float scale = job.scale;
+  T* const grad_input = reinterpret_cast<T*>(job.grad_input);
   RowCursor grads(job.grads, begin), probabilities(job.probabilities, begin);
   VisibleKeys visible_keys(job.grad, job.causal, begin);
 
@@ -150,11 +172,13 @@ void differentiate_rows(const Backward& job, int64_t begin, int64_t end) {
     Vec sums[kGroup] = {};
     for (int k = 0; k < rows; ++k) {
       const T *dy = dys[k] = grads.next<const T>(), *y = ys[k] = probabilities.next<const T>();
-      sums[k] =
-          sum_vectors<1>(visible[k] = visible_keys.next(), [&](int64_t i, auto part, auto& sum) APEX_BODY {
-            const Vec p = load(y + i, part);
-            sum[0] += p == 0 ? Vec{} : p * load(dy + i, part);
-          })[0];
+      const T* dx = grad_input + (row + k) * keys;
+      visible[k] = visible_keys.next();
+      sums[k] = sum_pairs<1, 1>(visible[k], [&](int64_t i, auto part, auto& sum) APEX_BODY {
+        prefetch_pair(dx + i, 0);
+        const Pair terms = weigh(load(y + i, part), load(dy + i, part));
+        sum[0] += terms.low + terms.high;
+      })[0];
     }
     const Quad means = sum_each(sums[0], sums[1], sums[2], sums[3]);
 
@@ -163,13 +187,11 @@ void differentiate_rows(const Backward& job, int64_t begin, int64_t end) {
     for (int k = 0; k < rows; ++k) {
       const T *dy = dys[k], *y = ys[k];
       const float mean = means[k];
-      write_row(reinterpret_cast<T*>(job.grad_input) + (row + k) * keys, visible[k], keys,
-                [&](int64_t i, auto part) APEX_BODY {
-                  prefetch(dy + i, grad_ahead);
-                  prefetch(y + i, output_ahead);
-                  const Vec p = load(y + i, part);
-                  return p == 0 ? Vec{} : p * scale * (load(dy + i, part) - mean);
-                });
+      write_row(grad_input + (row + k) * keys, visible[k], keys, [&](int64_t i, auto part) APEX_BODY {
+        prefetch_pair(dy + i, grad_ahead);
+        prefetch_pair(y + i, output_ahead);
+        return weigh(load(y + i, part), (load(dy + i, part) - mean) * scale);
+      });
     }
   }
 }
