@@ -4,6 +4,7 @@ Calling a back end's function on meta tensors thus compiles exactly what it woul
 """
 
 import contextlib
+import functools
 import re
 import subprocess
 import sys
@@ -31,6 +32,24 @@ MODELS = {
 }
 
 
+@functools.cache
+def _assembler_report(kernel):
+    ptx = kernel.asm["ptx"]
+    architecture = re.search(r"\.target (\w+)", ptx)[1]
+    fusion = [] if kernel.metadata.enable_fp_fusion else ["--fmad=false"]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [triton.knobs.nvidia.ptxas.path, "-v", f"-arch={architecture}", *fusion, "kernel.ptx"]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+
+
+@functools.cache
+def _disassemble(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+
+
 class Launched(NamedTuple):
     kernel: triton.compiler.CompiledKernel
     grid: tuple[int, int, int]
@@ -42,22 +61,11 @@ class Launched(NamedTuple):
     def name(self):
         return self.kernel.name
 
-    def assembler_report(self):
-        ptx = self.kernel.asm["ptx"]
-        architecture = re.search(r"\.target (\w+)", ptx)[1]
-        fusion = [] if self.kernel.metadata.enable_fp_fusion else ["--fmad=false"]
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "kernel.ptx").write_text(ptx)
-            command = [triton.knobs.nvidia.ptxas.path, "-v", f"-arch={architecture}", *fusion, "kernel.ptx"]
-            return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-
     def spilled_bytes(self):
-        return int(re.search(r"(\d+) bytes spill stores", self.assembler_report())[1])
+        return int(re.search(r"(\d+) bytes spill stores", _assembler_report(self.kernel))[1])
 
     def sass(self):
-        with tempfile.NamedTemporaryFile() as file:
-            Path(file.name).write_bytes(self.kernel.asm["cubin"])
-            return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+        return _disassemble(self.kernel)
 
     def bytes_loaded(self, bits=None):
         """What the machine code's global loads, or those that are `bits` wide, fetch for a thread."""
