@@ -1,5 +1,6 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -78,7 +79,8 @@ def cases(settings: Settings) -> Iterator[Case]:
         weights = module.state_dict()
         plain = PlainPreprocess(weights)
         torch.compiler.reset()
-        ours, peers = module.__call__, {"eager": plain, **settings.compiled(plain)}
+        ours: Callable[..., Any] = module
+        peers: dict[str, Callable[..., Any]] = {"eager": plain, **settings.compiled(plain)}
         if settings.variant == "compiled":
             ours, peers = torch.compile(module, dynamic=False, fullgraph=True), settings.compiled(plain)
 

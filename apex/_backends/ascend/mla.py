@@ -79,7 +79,8 @@ def mla_preprocess(*args: Any) -> Queries:
     fused = _atb_computes(call)
     if fused and _atb_writes(call):
         return _run_atb(call)
-    plain = call._make(_extension._in_plain_format(arg) if isinstance(arg, Tensor) else arg for arg in call)
+    values: list[Any] = [_extension._in_plain_format(a) if isinstance(a, Tensor) else a for a in args]
+    plain = mla.Arguments(*values)
     queries = _run_atb_staged(plain) if fused else formula.mla_preprocess(*plain)
     for cache, written in zip(_caches(call), _caches(plain), strict=True):
         if written.data_ptr() != cache.data_ptr():
