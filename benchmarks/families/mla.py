@@ -46,6 +46,8 @@ class PlainPreprocess(nn.Module):
         super().__init__()
         self.down, self.up = PlainProjection(weights, "wdqkv", 0), PlainProjection(weights, "wuq", 1)
         self.gamma2, self.wuk = weights["gamma2"], weights["wuk"]
+        if self.wuk.is_cpu and self.wuk.dtype is torch.float16:  # whose bmm is slow on most processors
+            self.wuk = self.wuk.float()
 
     def forward(
         self, x: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, rope_cache: Tensor, slots: Tensor
@@ -54,7 +56,7 @@ class PlainPreprocess(nn.Module):
         cache.view(-1, 512)[slots] = rms_norm(latent, self.gamma2).to(x.dtype)
         rope_cache.view(-1, 64)[slots] = rotate(key, cos, sin)
         nope, rope = self.up(query).unflatten(1, (-1, 192)).split((128, 64), 2)
-        absorbed = torch.bmm(nope.transpose(0, 1), self.wuk).transpose(0, 1)
+        absorbed = torch.bmm(nope.transpose(0, 1).to(self.wuk), self.wuk).transpose(0, 1).to(x)
         return absorbed, rotate(rope, cos[:, None], sin[:, None])
 
 
