@@ -2,8 +2,10 @@
 
 import math
 
+import oracle
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 from oracle import DTYPES
@@ -12,12 +14,16 @@ from apex import _backends
 
 
 @pytest.fixture
-def product(target, monkeypatch):
+def product(target):
     if target.name in ("portable", "triton", "cuda", "npu"):
         pytest.skip("the kernel is the CPU back end's")
-    module = _backends.load("cpu.product")
-    monkeypatch.setattr(module, "_most_rows", lambda *_: math.inf)
-    return module
+
+    def multiply(left, right, bias=None):
+        output = left.new_full((len(left), right.shape[1]), math.nan)
+        _backends.load("cpu.library").kernels.product(left, right, bias, output)
+        return output
+
+    return multiply
 
 
 def small_integers(rows, columns, dtype, transposed):
@@ -40,10 +46,9 @@ def test_sums_of_small_integers_are_exact(product, dtype, linear):
             small_integers(rows, terms, dtype, transposed),
             small_integers(terms, columns, dtype, linear),
         )
-        bias = small_integers(columns, 2, dtype, False)[:, 0] if biased else None
-        assert product.kernel_wins(rows, right)
+        bias = small_integers(1, columns, dtype, False)[0] if biased else None
         expected = left.double() @ right.double() + (bias if biased else 0)
-        assert torch.equal(product.multiply(left, right, (rows, columns), bias), expected.to(dtype))
+        assert torch.equal(product(left, right, bias), expected.to(dtype))
 
     check()
 
@@ -55,4 +60,16 @@ def test_an_infinity_stays_in_its_row_or_column(product, dtype, linear):
     """A tile that ran past the end of a row would multiply its neighbour's infinity by zero."""
     left, right = torch.ones(3, 35, dtype=dtype), small_integers(35, 70, dtype, linear).fill_(1)
     left[1, 0] = left[1, -1] = right[0, 5] = right[-1, 69] = math.inf
-    assert torch.equal(product.multiply(left, right, (3, 70)), (left.double() @ right.double()).to(dtype))
+    assert torch.equal(product(left, right), (left.double() @ right.double()).to(dtype))
+
+
+@pytest.mark.no_kernel
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "sliced"])
+def test_a_layer_of_any_strides_where_the_kernel_is_preferred(target, product, monkeypatch, dtype, layout):
+    monkeypatch.setattr(_backends.load("cpu.product"), "_most_rows", lambda *_: math.inf)
+    shapes = (2, 9, 70), (80, 70), (80,)
+    x, weight, bias = (oracle.randn(*shape, dtype=dtype, layout=layout, grad=True) for shape in shapes)
+    oracle.compare(
+        target, lambda *args: torch.ops.apex.dense(*args, False)[0], F.linear, x, weight, bias, scale=8
+    )

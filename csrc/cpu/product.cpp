@@ -1,4 +1,6 @@
 // The matrix products of a dense layer, for the shapes and dtypes at which the platform's library is slow.
+#include <cmath>
+
 #include "matmul.h"
 #include "pairs.h"
 #include "parallel.h"
@@ -58,11 +60,20 @@ void read_rows(const Tensor& left, int64_t first, int64_t count, const Activatio
   for (int64_t row = 0; row < count; ++row) to.pad(row);
 }
 
+// A thread copies its rows of `left` and its columns of `right`, so with many threads its share should be
+// about square. A row that has to be gathered costs as much as several columns.
+int64_t most_batch_rows(const Tensor& left, int64_t columns) {
+  if (left.size(1) <= kFewTerms) return 24;
+  const bool gathers = left.stride(1) != 1;
+  const double share = double(left.size(0)) * columns / omp_get_max_threads();
+  return std::clamp<int64_t>(std::sqrt(gathers ? share / 8 : share), gathers ? 18 : 48, 132);
+}
+
 template <class T, class Layout>
 void multiply(const Tensor& left, const Matrix<Layout>& right, const T* bias, T* output) {
   const int64_t rows = left.size(0), columns = right.size.columns, terms = right.size.terms;
   constexpr int64_t kStrip = 64;
-  const int64_t batch_rows = std::min(rows, even_piece(rows, terms <= kFewTerms ? 24 : 132, 6));
+  const int64_t batch_rows = std::min(rows, even_piece(rows, most_batch_rows(left, columns), 6));
   const int64_t batches = (rows + batch_rows - 1) / batch_rows, strips = (columns + kStrip - 1) / kStrip;
   // A unit of work is a strip of columns for a batch of rows.
   parallel_for(batches * strips, terms * kStrip * (batch_rows + 4) / 32, [&](int64_t begin, int64_t end) {

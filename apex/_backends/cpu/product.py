@@ -9,8 +9,10 @@ from torch import Tensor
 
 from . import library
 
-_FEWEST_COLUMNS = 64  # our widest tile
-_FEW_TERMS = 4
+_TILE = 64  # a narrower matrix leaves our vectors partly empty
+_LEAST_WORK_PER_ROW = 1024  # multiply-adds
+_ALWAYS_FEW_ROWS = 4  # which wait for memory on any processor
+_FEW_TERMS = 4  # the weight gradient of so few rows only has to be written
 
 
 def _onednn_takes(dtype: torch.dtype) -> bool:
@@ -30,15 +32,17 @@ def _most_rows(isa: str, dtype: torch.dtype) -> float:
     if not _onednn_takes(dtype):  # which leaves torch with plain loops
         return math.inf
     # oneDNN repacks the matrix on each call, but may then use a matrix unit that AMD does not have.
-    return 48 if on_amd and isa == "avx512bf16" else 4
+    return 48 if on_amd and isa == "avx512bf16" else _ALWAYS_FEW_ROWS
 
 
 def kernel_wins(rows: int, right: Tensor) -> bool:
     terms, columns = right.shape
     most_rows = _most_rows(library.isa, right.dtype)
-    if columns < _FEWEST_COLUMNS or not (rows <= most_rows or (terms <= _FEW_TERMS and most_rows > 4)):
+    if not (rows <= most_rows or (terms <= _FEW_TERMS and most_rows > _ALWAYS_FEW_ROWS)):
         return False
-    return right.is_contiguous() or right.stride() == (1, terms)
+    if right.is_contiguous():
+        return columns >= _TILE and terms * columns >= _LEAST_WORK_PER_ROW
+    return right.stride() == (1, terms) and min(terms, columns) >= _TILE
 
 
 def multiply(left: Tensor, right: Tensor, shape: Sequence[int], bias: Tensor | None = None) -> Tensor:
