@@ -166,7 +166,11 @@ int Operator::plan(const Arguments& arguments, const std::function<Kernel()>& ch
       throw Error{kNullPointer, "workspaceSize and executor must not be null"};
     if (cann_shared.skip_kernels) return;
     check_arguments(*call);
-    call->kernel = check();
+    try {
+      call->kernel = check();
+    } catch (const std::exception& error) {  // ATen's, which must not leave a C function
+      throw Error{kInvalid, error.what()};
+    }
   });
   call->plan = log_plan(*this, arguments, status);
   if (status) return status;
