@@ -22,6 +22,12 @@ Function* require(const char* name) {
   return reinterpret_cast<Function*>(symbol);
 }
 
+// Calls atb::Context::SetExecuteStream, which follows the destructor's two entries in the vtable.
+int set_stream(Context* context, void* stream) {
+  using Method = int (*)(Context*, void*);
+  return (*reinterpret_cast<Method**>(context))[2](context, stream);
+}
+
 // A context owns memory on its device. Neither it nor an operation may serve two threads at once.
 struct Session {
   std::mutex mutex;
@@ -68,7 +74,7 @@ void EntryPoint::run(std::shared_ptr<Descriptors> tensors, int variant, Setup se
       const auto release = c10::make_scope_exit([&] { tensors->clear(); });
       Operation*& operation = session.operations[{this, variant}];
       uint64_t bytes = 0;
-      if (const int status = session.context->SetExecuteStream(on)) return status;
+      if (const int status = set_stream(session.context, on)) return status;
       if (const int status = setup(&bytes, &operation, session.context)) return status;
       const Tensor workspace = bytes ? at_npu::native::allocate_workspace(bytes, on) : Tensor();
       return launch(bytes ? workspace.storage().data() : nullptr, bytes, operation, session.context);
@@ -81,14 +87,14 @@ void EntryPoint::run(std::shared_ptr<Descriptors> tensors, int variant, Setup se
   uint64_t bytes = 0;
   {
     const std::lock_guard lock(session.mutex);
-    check_status(session.context->SetExecuteStream(on), "atb::Context::SetExecuteStream");
+    check_status(set_stream(session.context, on), "atb::Context::SetExecuteStream");
     check_status(setup(&bytes, &own->operation, session.context), name_ + "GetWorkspaceSize");
   }
   const c10::DataPtr workspace = stream.workspace(bytes);
   stream.enqueue(name_, [&session, launch, on, tensors, own, memory = workspace.get(), bytes] {
     const std::lock_guard lock(session.mutex);
     const auto release = c10::make_scope_exit([&] { own->reset(), tensors->clear(); });
-    if (const int status = session.context->SetExecuteStream(on)) return status;
+    if (const int status = set_stream(session.context, on)) return status;
     return launch(memory, bytes, own->operation, session.context);
   });
 }

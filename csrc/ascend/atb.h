@@ -9,11 +9,7 @@
 
 namespace apex::ascend::atb {
 
-// The start of atb::Context's vtable. Never built here.
-struct Context {
-  virtual ~Context() = default;
-  virtual int SetExecuteStream(void* stream) = 0;
-};
+struct Context;
 struct Operation;
 
 // Null if libatb.so does not load, or lacks the symbol.
