@@ -38,6 +38,12 @@ def assert_matches_cpu(name, results):
         )
 
 
+def assert_nothing_leaked():
+    """ATB's context and operations are left out, since they are kept for later calls."""
+    live = cann.live()
+    assert live["descriptors"] == live["executors"] == 0
+
+
 def in_new_process(code, **settings):
     """For what is fixed when a process starts, or spoils it."""
     preamble = f"""

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import apex.npu
-from ascend.support import in_new_process, randn
+from ascend.support import assert_nothing_leaked, in_new_process, randn
 
 ops = torch.ops.apex
 
@@ -20,7 +20,7 @@ def rms_norm():
 
     expected = call().cpu()
     yield call
-    assert set(cann.live().values()) == {0}
+    assert_nothing_leaked()
     assert torch.equal(call().cpu(), expected)
 
 
@@ -38,6 +38,11 @@ def test_refusal_carries_the_message_of_cann(rms_norm):
         RuntimeError, match=r"aclnnAbsGetWorkspaceSize failed with status 161002: .*out has shape \[3\]"
     ):
         apex.npu.operator("Abs")(randn(2), randn(3))
+
+
+def test_refusal_of_a_scalar_that_does_not_convert(rms_norm):
+    with pytest.raises(RuntimeError, match="status 161002"):
+        apex.npu.operator("LinalgVectorNorm")(randn(2), 1j, [0], True, torch.float32, randn(1))
 
 
 @pytest.mark.parametrize("created", range(4))
@@ -102,7 +107,7 @@ def test_each_phase_and_a_missing_symbol(queue):
         deadline = time.monotonic() + 20  # a thread of torch_npu's releases them
         while any(cann.live().values()) and time.monotonic() < deadline:
             time.sleep(0.01)
-        assert set(cann.live().values()) == {{0}}
+        assert_nothing_leaked()
         assert {queue} or torch.equal(call().cpu(), expected)
     """
     in_new_process(code, hide=["aclnnLayerNorm", "aclnnFastLayerNorm"], TASK_QUEUE_ENABLE=queue)

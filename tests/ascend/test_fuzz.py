@@ -13,7 +13,7 @@ import torch
 
 from apex import npu
 from apex.npu._signature import declarations, parse
-from ascend.support import in_new_process
+from ascend.support import assert_nothing_leaked, in_new_process
 
 COUNTS = [2000, pytest.param(100_000, marks=pytest.mark.slow)]
 CLEAR_ERRORS = (TypeError, ValueError, RuntimeError, OverflowError)
@@ -175,7 +175,7 @@ def fuzz_calls(count, seed=0):
             outcomes[fuzz_one_call(rng, name, arena, wrong)] += 1
         except Exception as error:
             raise AssertionError(f"call {index} of seed {seed}, to {name}") from error
-    assert set(cann.live().values()) == {0}
+    assert_nothing_leaked()
     assert len(outcomes) == 3 and min(outcomes.values()) > count // 10, outcomes
     print(dict(outcomes))
 

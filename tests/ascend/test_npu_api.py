@@ -14,7 +14,7 @@ from expecttest import assert_expected_inline
 
 from apex import _backends, npu
 from apex.npu._signature import declarations, parse
-from ascend.support import in_new_process, randn
+from ascend.support import assert_nothing_leaked, in_new_process, randn
 
 VENDOR = Path(os.environ["ASCEND_OPP_PATH"], "vendors/emulated")
 
@@ -52,7 +52,7 @@ def test_every_kind_of_argument_arrives():
         with cann.trace() as trace:
             npu.operator(name)(*arguments)
         assert {key: trace.call(f"aclnn{name}").args[key] for key in expected} == expected
-    assert set(cann.live().values()) == {0}
+    assert_nothing_leaked()
 
 
 def test_tensor_list():
@@ -207,7 +207,8 @@ def test_a_mistake_raises_before_the_call(message):
         pytest.raises((TypeError, ValueError, LookupError, RuntimeError), match=message),
     ):
         MISTAKES[message](x)
-    assert not trace.calls and set(cann.live().values()) == {0}
+    assert not trace.calls
+    assert_nothing_leaked()
 
 
 def test_vendors_come_before_cann():

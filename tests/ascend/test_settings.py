@@ -11,7 +11,7 @@ from layer_cases import CASES, FUNCTIONS, MODULES
 import apex.npu
 from apex.normalization import fused_layer_norm as norms
 from apex.transformer.functional.fused_softmax import scaled_masked_softmax
-from ascend.support import assert_matches_cpu, in_new_process, prepare, randn
+from ascend.support import assert_matches_cpu, assert_nothing_leaked, in_new_process, prepare, randn
 
 LAYERS = [*MODULES, *FUNCTIONS]
 FUSED = [
@@ -34,7 +34,7 @@ def check_layers(device, stream=None):
             assert_matches_cpu(name, results)
         assert {(call.device, call.stream) for call in trace.calls} == {(torch.device(device).index, handle)}
         calls += trace.calls
-    assert set(cann.live().values()) == {0}
+    assert_nothing_leaked()
     return calls
 
 
