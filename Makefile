@@ -29,7 +29,7 @@ lint: $(VENV)/ready
 	$(VENV)/bin/mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $$(git ls-files '*.cpp' '*.h')
 
-test: test-cpu test-arm test-sanitized test-npu test-triton test-clients
+test: test-cpu test-arm test-sanitized test-npu test-npu-sanitized test-triton test-clients
 
 test-cpu: build
 	OMP_WAIT_POLICY=passive $(PYTEST) -n 2 tests/test_*.py
@@ -48,11 +48,15 @@ test-sanitized: build
 
 # On the emulated CANN: the op tests, then those of the Ascend back end and of the emulator itself.
 NPU_PYTEST = VENV=$(VENV) OMP_NUM_THREADS=1 tests/cann/run pytest -q --target npu
+NPU_TESTS := $(filter-out tests/test_cpu_%,$(wildcard tests/test_*.py)) tests/ascend
 test-npu: build
-	$(NPU_PYTEST) -n 2 tests/test_*.py tests/ascend tests/cann
+	$(NPU_PYTEST) -n 2 $(NPU_TESTS) tests/cann
 
+# A sanitizer's report ends the process, so it must not go into pytest's capture. test-slow runs every test.
+SANITIZED_NPU_PYTEST = VENV=$(VENV) tests/ascend/sanitized pytest -q -n 2 --capture=sys --target npu
 test-npu-sanitized: build
-	VENV=$(VENV) tests/ascend/sanitized pytest -q -n 2 --target npu tests/test_*.py tests/ascend
+	TEST_EXAMPLES=8 $(SANITIZED_NPU_PYTEST) $(filter $(NPU_TESTS),$(KERNEL_TESTS)) \
+		$(patsubst %,tests/ascend/test_%.py,adapters failures mla npu_api) -k 'not (100_steps or each_phase or custom_path)'
 
 # Without a GPU: the op tests in Triton's interpreter, then every kernel compiled for NVIDIA and AMD.
 test-triton: $(VENV)/ready
@@ -74,3 +78,4 @@ test-clients: build build/clients/ready
 test-slow: build
 	$(PYTEST) -m slow tests/test_*.py
 	$(NPU_PYTEST) -m slow tests/ascend
+	$(SANITIZED_NPU_PYTEST) $(NPU_TESTS)
