@@ -70,13 +70,16 @@ def test_a_token_does_not_depend_on_the_batch(target, quant_mode, dtype):
     case.check((q_nope, arguments["kv_cache"], q_rope, arguments["kv_cache_rope"]))
 
 
-@pytest.mark.parametrize("tokens", [2, 9, 30])
+@pytest.mark.no_kernel
+@pytest.mark.parametrize("tokens", [2, 9, 30, 100])
 def test_many_heads_to_a_thread_and_many_threads_to_a_head(target, tokens):
+    if target.name in ("portable", "triton", "npu"):
+        pytest.skip("only our own kernels share out heads, and the interpreter is slow")
     threads = torch.get_num_threads()
     try:
-        for heads, count in (18, 1), (1, 3):
+        for heads, count in (43 if tokens == 2 else 18, 1), (1, 3):
             torch.set_num_threads(count)
-            case = problem(1, 2, tokens=tokens, heads=1 if target.name == "triton" else heads)
+            case = problem(1, 2, tokens=tokens, heads=heads)
             case.check(run(case, target))
     finally:
         torch.set_num_threads(threads)

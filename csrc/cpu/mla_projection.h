@@ -104,7 +104,7 @@ class Projection {
     Worker(const Projection& projection, int64_t begin, int64_t end)
         : projection_(projection),
           begin_(begin),
-          blocking_(blocking(end - begin)),
+          blocking_(blocking(end - begin, projection.matrix_.size.columns)),
           multiplier_(projection.rows(begin, end), blocking_),
           weight_sums_(blocking_.block.columns) {}
 
@@ -135,11 +135,14 @@ class Projection {
     }
 
    private:
-    // Few tokens read long runs of a few strips, which memory serves fastest.
-    static Blocking blocking(int64_t tokens) {
-      if (tokens <= 2) return {{192, 4 * Layout::kDepth}, 3072, false};
-      if (tokens <= kFewTokens) return {{96, 8 * Layout::kDepth}, 3072, false};
-      return {{192, 48 * Layout::kDepth}, 192, true};
+    // The fewer the tokens, the fewer strips at a time and the longer their runs, which memory serves
+    // fastest. Many strips at once can fall into the same cache sets, so a deep block is copied.
+    static Blocking blocking(int64_t tokens, int64_t columns) {
+      constexpr int64_t kStrip = Layout::kDepth, kBeyondCacheColumns = 8192;
+      if (tokens <= 2 && columns > kBeyondCacheColumns) return {{1536, 2 * kStrip}, 3072, false};
+      if (tokens <= kFewTokens) return {{64, 12 * kStrip}, 3072, false};
+      if (tokens <= 96) return {{192, 16 * kStrip}, 768, false};
+      return {{192, 48 * kStrip}, 192, true};
     }
     Matrix<Layout> part(int64_t column, int64_t columns) const {
       return projection_.matrix_.part(column, 0, {columns, projection_.matrix_.size.terms});
