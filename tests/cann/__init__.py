@@ -63,13 +63,13 @@ class Trace:
         return found[0]
 
 
+_COUNTED = ("descriptors", "executors", "atb_operations", "atb_contexts")
+
+
 class _Shared(ctypes.Structure):
     _fields_ = [
         (name, ctypes.c_int64)
-        for name in (
-            *("tracing", "skip_kernels", "workspace_bytes", "launch_delay_us", "capturing"),
-            *("descriptors", "executors", "atb_operations", "atb_contexts"),
-        )
+        for name in ("tracing", "skip_kernels", "workspace_bytes", "launch_delay_us", "capturing", *_COUNTED)
     ]
 
 
@@ -148,10 +148,14 @@ def trace():
 def live():
     """How many descriptors, executors, ATB operations and ATB contexts exist, once the queues are empty."""
     drain()
-    return {
-        name: getattr(_shared(), name)
-        for name in ("descriptors", "executors", "atb_operations", "atb_contexts")
-    }
+    return {name: getattr(_shared(), name) for name in _COUNTED}
+
+
+def reset_live():
+    """Make `live` count from now. ATB's objects stay for good, as do those of a call that torch_npu fails."""
+    drain()
+    for name in _COUNTED:
+        setattr(_shared(), name, 0)
 
 
 def failing(function, code=RUNTIME_ERROR, *, after=0):
@@ -181,7 +185,7 @@ def slow_launches(seconds=0.02):
 
 
 def capturing():
-    """Make every stream report that it is being captured into a graph. Its work still runs."""
+    """Make every stream report that it is being captured into a graph. Its work still runs, but a sync fails."""
     return _setting("capturing", 1)
 
 

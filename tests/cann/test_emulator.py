@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -141,6 +142,17 @@ def test_rope_takes_a_long_table_for_another_layout():
     assert not torch.allclose(right.cpu(), wrong.cpu())
 
 
+def test_threads_overwrite_each_others_tiling_of_the_rope_gradient():
+    dy, table = torch.ones(4, 2, 3, 32).npu(), torch.ones(4, 1, 1, 32).npu()
+
+    def is_poisoned(_):
+        return torch.ops.npu.npu_rotary_mul_backward(dy, dy, table, table)[0].cpu().isnan().any().item()
+
+    assert not is_poisoned(0)
+    with cann.slow_launches(0.2), ThreadPoolExecutor(2) as pool:
+        assert any(pool.map(is_poisoned, range(2)))
+
+
 def test_an_output_that_the_kernel_leaves_is_poisoned():
     x, table = torch.randn(2, 2, 2, 32).npu(), torch.ones(1, 1, 1, 32).npu()
     assert torch_npu.npu_rotary_mul(x, table, table).cpu().isnan().all()  # this tiling covers no row
@@ -189,6 +201,8 @@ def test_no_kernels_computes_nothing(x):
 def test_streams_can_report_a_capture(x):
     with cann.capturing():
         assert torch.npu.is_current_stream_capturing()
+        with pytest.raises(RuntimeError, match="107027"):
+            torch.npu.synchronize()
     assert not torch.npu.is_current_stream_capturing()
 
 

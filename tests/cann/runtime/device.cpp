@@ -17,7 +17,7 @@ namespace {
 constexpr int kDevices = 2;
 constexpr size_t kMemory = size_t{32} << 30;
 constexpr int kInvalidParameter = 107000, kInvalidDevice = 107001, kNoContext = 107002,
-              kForeignStream = 107003, kOutOfMemory = 207001;
+              kForeignStream = 107003, kStreamCaptured = 107027, kOutOfMemory = 207001;
 
 struct Allocation {
   size_t bytes;
@@ -45,7 +45,10 @@ void check_context() {
 
 int synchronize(const char* function) {
   log_event("sync", function);
-  return guarded(function, [&] { throw_injected_fault(function); });
+  return guarded(function, [&] {
+    throw_injected_fault(function);
+    if (cann_shared.capturing) throw Error{kStreamCaptured, "the host cannot wait while a graph is captured"};
+  });
 }
 
 int copy(const char* function, void* to, size_t room, const void* from, size_t bytes, int kind) {
