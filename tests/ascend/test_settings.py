@@ -104,6 +104,7 @@ def test_older_cann():
     in_new_process(code, hide=FUSED, CANN_VERSION="8.2.RC1")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch_npu does not know this chip")
 def test_other_chip():
     code = "from ascend.test_settings import *; check_without_fused_operators()"
     in_new_process(code, CANN_SOC="Ascend950PR_9599")

@@ -152,7 +152,7 @@ def live():
 
 
 def reset_live():
-    """Make `live` count from now. ATB's objects stay for good, as do those of a call that torch_npu fails."""
+    """Make `live` count from now. torch_npu leaks the descriptors of its own calls that are refused."""
     drain()
     for name in _COUNTED:
         setattr(_shared(), name, 0)
