@@ -55,6 +55,17 @@ def test_sums_of_small_integers_are_exact(product, dtype, linear):
 
 @pytest.mark.no_kernel
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("rows", "terms", "columns"), [(1, 1, 64), (37, 75, 130), (150, 2100, 70)])
+def test_adding_into_float32_is_exact(product, dtype, rows, terms, columns):
+    left, right = small_integers(rows, terms, dtype, True), small_integers(terms, columns, dtype, False)
+    total = torch.randint(-99999, 99999, (rows, columns)).float()
+    expected = total + left.float() @ right.float()
+    _backends.load("cpu.library").kernels.add_product(left, right, total)
+    assert torch.equal(total, expected)
+
+
+@pytest.mark.no_kernel
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("linear", [True, False], ids=["weight", "transposed"])
 def test_an_infinity_stays_in_its_row_or_column(product, dtype, linear):
     """A tile that ran past the end of a row would multiply its neighbour's infinity by zero."""

@@ -45,6 +45,12 @@ def kernel_wins(rows: int, right: Tensor) -> bool:
     return right.stride() == (1, terms) and min(terms, columns) >= _TILE
 
 
+def kernel_wins_adding(dtype: torch.dtype, columns: int) -> bool:
+    """Whether our kernel adds a product of this dtype into float32 faster than torch's float32 product."""
+    has_dot_product = dtype is torch.bfloat16 and library.isa == "avx512bf16"
+    return columns >= _TILE and (has_dot_product or _most_rows(library.isa, torch.float32) == math.inf)
+
+
 def multiply(left: Tensor, right: Tensor, shape: Sequence[int], bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias`, as a new tensor of this shape."""
     output = left.new_empty(shape)
