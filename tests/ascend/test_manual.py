@@ -6,6 +6,7 @@ import sys
 import cann
 import pytest
 import test_docs
+import torch
 from test_example import SCRIPT, SMALL
 
 from ascend.support import ROOT
@@ -20,6 +21,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     test_docs.run(page, "npu")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the table counts the eager launches of 2.13")
 def test_the_table_of_launches_is_current():
     page = (ROOT / "docs/ascend.md").read_text()
     assert [row for row in npu_host.launch_rows() if row not in page] == []
