@@ -24,7 +24,7 @@ GPU_SHAPES = [(8, 1024, 1024, 4096), (2, 8, 128, 128)]
 # Decoding in bfloat16: rows, in_features and out_features.
 FEW_ROWS = [(1, 4096, 4096), (2, 2048, 8192), (4, 8192, 2048), (8, 4096, 4096), (16, 4096, 11008)]
 # Multiply-adds. On most processors torch's float16 backward manages about a billion a second.
-LARGEST_FLOAT16 = 2**26
+LARGEST_FLOAT16 = 2**25
 
 
 def linear(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:
