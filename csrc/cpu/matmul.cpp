@@ -10,6 +10,8 @@ constexpr int kTileRows = 6;
 constexpr int kTileRows = 2;
 #endif
 
+constexpr int64_t kLongBlock = 256;  // terms
+
 // Spreads the prefetches of a region evenly over a number of steps.
 class RegionPrefetcher {
  public:
@@ -113,7 +115,13 @@ template <class Layout>
 void Multiplier<Layout>::multiply(const Matrix<Layout>& matrix, ReadPlan& reads, const Consumer& consume) {
   for_blocks(matrix, [&](const Matrix<Layout>& block, int64_t column, int64_t term) {
     const bool last = term + block.size.terms == matrix.size.terms;
-    multiply_block(block, column, term, reads.advance(), last ? &consume : nullptr);
+    const int64_t whole = block.size.terms / Layout::kDepth * Layout::kDepth;
+    if (whole == block.size.terms || whole < kLongBlock || blocking_.copy) {
+      multiply_block(block, column, term, reads.advance(), last ? &consume : nullptr);
+    } else {  // only the last, partial step has to be copied
+      multiply_block(block.part(0, 0, {block.size.columns, whole}), column, term, reads.advance(), nullptr);
+      multiply_block(block.part(0, whole, block.size), column, term + whole, {}, &consume);
+    }
   });
 }
 
