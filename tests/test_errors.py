@@ -217,6 +217,6 @@ grad has dtype torch.float32, but must be torch.float16
 grad has shape [5, 3], but must be [the input's 2 rows, out_features]
 main_grad has shape [4, 3], but must have shape [3, 4]
 main_grad has dtype torch.bfloat16, but must be torch.float16 or torch.float32
-main_grad is expanded, but must own each element it has
+main_grad is expanded or overlaps itself, but must own each element it has
 """,
     )

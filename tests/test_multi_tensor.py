@@ -295,7 +295,8 @@ def test_a_step_on_the_meta_device(name):
             flag(),
             r"outputs\[1\] is a torch.sparse_coo tensor, but must be a dense",
         ),
-        (torch.ones(3).expand(2, 3), flag(), r"outputs\[1\] is expanded, but must own each element it has"),
+        (torch.ones(3).expand(2, 3), flag(), r"outputs\[1\] is expanded or overlaps itself, but must own each element it has"),
+        (torch.ones(4).unfold(0, 3, 1), flag(), r"outputs\[1\] is expanded or overlaps itself"),
         (torch.ones(2, 3), torch.zeros(2), r"overflow has shape \[2\], but must have one element"),
     ],
 )

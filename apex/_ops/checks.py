@@ -24,14 +24,21 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
         raise shape_error(name, tensor, f"have shape {list(shape)}")
 
 
+def may_overlap_itself(tensor: Tensor) -> bool:
+    """False when each dimension steps past all that the finer ones reach, as in any slice or transpose."""
+    if tensor.is_contiguous():
+        return False
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
 def check_writable(name: str, tensor: Tensor) -> None:
-    strides = tensor.stride()
-    if (
-        0 in strides
-        and tensor.numel()
-        and any(n > 1 and not s for n, s in zip(tensor.shape, strides, strict=True))
-    ):
-        raise RuntimeError(f"{name} is expanded, but must own each element it has")
+    if may_overlap_itself(tensor):
+        raise RuntimeError(f"{name} is expanded or overlaps itself, but must own each element it has")
 
 
 def shape_error(name: str, tensor: Tensor, wanted: str) -> RuntimeError:

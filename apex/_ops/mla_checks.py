@@ -123,8 +123,7 @@ def _check_writable(name: str, cache: Tensor | None) -> None:
         return
     if cache.requires_grad:
         raise RuntimeError(f"{name} requires a gradient, but must not: it is written in place")
-    if not cache.is_contiguous():
-        check_writable(name, cache)
+    check_writable(name, cache)
 
 
 def check_call(*args: Any) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from apex import _backends
+from apex._ops.checks import may_overlap_itself
 
 from ._arguments import C_TYPES
 from ._signature import Signature
@@ -88,23 +89,13 @@ class Operator:
                     raise ValueError(f"{name} is on {tensor.device}, but must be on {device} like the others")
 
 
-def _may_overlap_itself(tensor: Tensor) -> bool:
-    """False when each dimension steps past all that the finer ones reach, as in any slice or transpose."""
-    reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += (size - 1) * stride
-    return False
-
-
 def _writable(name: str, output: Any, written: list[tuple[Tensor, Tensor]]) -> Any:
     """Swaps a strided output for a contiguous copy, since many operators ignore an output's strides."""
     if not isinstance(output, Tensor):
         return output and [_writable(name, member, written) for member in output]
     target = output
     if not output.is_contiguous():
-        if _may_overlap_itself(output):
+        if may_overlap_itself(output):
             raise ValueError(
                 f"{name} has shape {list(output.shape)} and strides {list(output.stride())}, "
                 "but an output must not be expanded or overlap itself"
