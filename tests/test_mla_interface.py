@@ -167,7 +167,7 @@ def test_every_kind_of_derivative_raises():
     input = arguments.pop("input")
 
     def total(input):
-        return mla_preprocess(input, **arguments | {"kv_cache": arguments["kv_cache"].clone()})[0].sum()
+        return mla_preprocess(input, **{**arguments, "kv_cache": arguments["kv_cache"].clone()})[0].sum()
 
     compiled = torch.compile(total, backend="aot_eager", fullgraph=True)(input.clone().requires_grad_())
     for derivative in (

@@ -12,7 +12,7 @@ from apex import _backends
 from apex._backends import portable
 
 _LIBRARY = torch.library.Library("apex", "DEF")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
 
 def needs_formula() -> bool:
@@ -24,7 +24,7 @@ def is_plain(tensors: Sequence[Any]) -> bool:
     """Whether the dispatcher would only hand these tensors on, so that its 7 µs can be saved."""
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES
+            type(tensor) not in PLAIN_TYPES
             or _C._dispatch_isTensorSubclassLike(tensor)  # also true under any dispatch mode
             or tensor.is_neg()
             or tensor._is_zerotensor()

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+from apex._ops.op import PLAIN_TYPES
+
 _KERNEL_DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 device_of, dtype_of = attrgetter("device"), attrgetter("dtype")

@@ -77,7 +77,7 @@ def mla_preprocess(
     scales = quant_scale0, quant_offset0, bias0, quant_scale1, quant_offset1, bias1, ctkv_scale, q_nope_scale
     values = input, *projections, gamma2, cos, sin, wuk, kv_cache, kv_cache_rope, slotmapping, *scales
     q_out0, q_out1 = ops.mla_preprocess(
-        *given_tensors(zip(mla.Arguments._fields, values, strict=False)),
+        *given_tensors(zip(mla.Arguments._fields[: len(values)], values, strict=True)),
         mode_number("cache_mode", cache_mode, mla.CACHE_MODES),
         mode_number("quant_mode", quant_mode, mla.QUANT_MODES),
         epsilon,

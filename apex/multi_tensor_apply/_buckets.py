@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from apex._ops import multi_tensor
-from apex._ops.tensor_list import PLAIN_TYPES, are_plain_types, as_uniform, device_of, dtype_of
+from apex._ops.tensor_list import are_plain_types, as_uniform, device_of, dtype_of
 
 
 def _is_dtensor(tensor: Tensor) -> bool:
     # Importing the class to ask would add most of a second to `import apex`.
-    return type(tensor) not in PLAIN_TYPES and hasattr(tensor, "device_mesh") and hasattr(tensor, "to_local")
+    return hasattr(type(tensor), "device_mesh") and hasattr(type(tensor), "to_local")
 
 
 class Bucket(NamedTuple):

@@ -96,7 +96,7 @@ def rope_2d(
     by_row, by_column = _image_halves(t.to(math_dtype(t, cos_h, sin_h, cos_w, sin_w)), height, width)
     by_row = _rotate(by_row, cos_h[:, :height, None], sin_h[:, :height, None], adjoint)
     by_column = _rotate(by_column, cos_w[:, None, :width], sin_w[:, None, :width], adjoint)
-    return torch.cat((by_row.flatten(1, 2), by_column.flatten(1, 2)), -1).to(t.dtype).contiguous()
+    return torch.cat((by_row, by_column), -1).reshape(t.shape).to(t.dtype).contiguous()
 
 
 def rope_2d_table_gradients(
