@@ -224,6 +224,7 @@ def test_clipping_by_other_norms_and_of_nothing():
     torch.testing.assert_close(param.grad, torch.tensor([1.5, -2]))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="torch.compile takes no op that writes to a list")
 def test_clipping_and_amp_c_compile_whole():
     def clip(params, overflow):
         grads = [param.grad for param in params]
@@ -295,7 +296,11 @@ def test_a_step_on_the_meta_device(name):
             flag(),
             r"outputs\[1\] is a torch.sparse_coo tensor, but must be a dense",
         ),
-        (torch.ones(3).expand(2, 3), flag(), r"outputs\[1\] is expanded or overlaps itself, but must own each element it has"),
+        (
+            torch.ones(3).expand(2, 3),
+            flag(),
+            r"outputs\[1\] is expanded or overlaps itself, but must own each element it has",
+        ),
         (torch.ones(4).unfold(0, 3, 1), flag(), r"outputs\[1\] is expanded or overlaps itself"),
         (torch.ones(2, 3), torch.zeros(2), r"overflow has shape \[2\], but must have one element"),
     ],

@@ -36,6 +36,6 @@ def clip_grad_norm_(
     for bucket, grads in buckets.items():
         shards = bucket.shards(grads)
         multi_tensor.scale(shards, shards, None, *multi_tensor.tensor_and_number(factor, bucket.device))
-        if shards is not grads:
+        if bucket.mesh is not None:
             mark_written(grads)
     return norm
