@@ -23,6 +23,7 @@ FUSED = [
 
 def check_layers(device, stream=None):
     """Runs each layer with the caller ahead of the queue. Returns the calls that were made."""
+    torch.zeros(1, device=device)  # torch_npu has no default stream for a device before its first use
     calls = []
     for name in LAYERS:
         with torch.npu.stream(stream or torch.npu.default_stream(device)):
