@@ -40,6 +40,7 @@ inline void advise_huge_pages(char* data, int64_t bytes) {
 // The address need not be valid.
 inline void prefetch(const void* base, int64_t byte_offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + byte_offset));
+  asm volatile("");  // GCC deletes calls to a function that does nothing but prefetch
 }
 
 }  // namespace apex

@@ -17,7 +17,7 @@ constexpr int kTileRows = RowCursor::kValidRows;
 constexpr int kGroup = 4;
 
 inline int rows_per_tile(int64_t row_bytes) {
-  return kGroup * std::clamp<int64_t>(4096 / (kGroup * row_bytes), 1, kTileRows / kGroup);
+  return kGroup * std::clamp<int64_t>(8192 / (kGroup * row_bytes), 1, kTileRows / kGroup);
 }
 
 // Calls `body(first row, std::integral_constant<int, rows in the group>)`.

@@ -83,14 +83,13 @@ void rotate_rows(const Rotation& job, int64_t begin, int64_t end) {
   const Scratch<float> own_scratch(all_sections), partner_scratch(all_sections);
   float *own = own_scratch.get(), *partner = partner_scratch.get();
   RowCursor input(job.input, begin), output(job.output, begin);
-  const int64_t tile_rows = std::clamp<int64_t>(1024 / (channels * sizeof(T)), 1, RowCursor::kValidRows);
+  const int64_t tile_rows = std::clamp<int64_t>(2048 / (channels * sizeof(T)), 1, RowCursor::kValidRows);
 
   for (int64_t row = begin, token = begin / job.rows_per_token; row < end; ++token) {
     const int64_t turned = job.look_up(token, own, partner) ? all_sections : 0;
     for (const int64_t token_end = std::min(end, (token + 1) * job.rows_per_token); row < token_end;) {
       const int64_t count = std::min({tile_rows, token_end - row, input.run(), output.run()});
-      const Heads heads{count, input.step() / int64_t{sizeof(T)}, output.step() / int64_t{sizeof(T)},
-                        2 * tile_rows};
+      const Heads heads{count, input.step() / int64_t{sizeof(T)}, output.step() / int64_t{sizeof(T)}};
       const T* from = input.next<const T>(count);
       T* to = output.next<T>(count);
       for (int64_t at = 0; at < turned; at += width) {
