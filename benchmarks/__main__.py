@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import importlib
+import os
 import pkgutil
 import re
 from pathlib import Path
@@ -66,6 +67,8 @@ def main() -> None:
     torch.set_num_threads(arguments.threads)
     if not arguments.default_allocator:
         keep_freed_memory()
+    if arguments.device.type == "cpu":  # a pool of compilers would start up on the cores being timed
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     on_gpu = arguments.device.type == "cuda"
     hardware = torch.cuda.get_device_name(arguments.device) if on_gpu else f"{arguments.threads} threads"
     print(f"torch {torch.__version__}, {arguments.device}, {hardware}\n\n{CASE_HEADER}")
