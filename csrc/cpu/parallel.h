@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <exception>
+#include <functional>
 
 namespace apex {
 
@@ -22,12 +23,15 @@ inline int thread_count(int64_t count, int64_t cost) {
 // else, so sums over them come out the same on every run.
 template <class Body>
 void parallel(int parts, int64_t count, const Body& body) {
+  // Called through a pointer, so that the body is compiled once.
+  const std::function<void(int, int64_t, int64_t)> run = std::cref(body);
+  if (parts == 1) return run(0, 0, count);
   std::exception_ptr failure;
   // Always the whole team: libgomp would end and restart threads to fit a smaller one.
-#pragma omp parallel if (parts > 1)
+#pragma omp parallel
   for (int part = omp_get_thread_num(); part < parts; part += omp_get_num_threads()) {
     try {
-      body(part, count * part / parts, count * (part + 1) / parts);
+      run(part, count * part / parts, count * (part + 1) / parts);
     } catch (...) {
 #pragma omp critical
       failure = std::current_exception();

@@ -107,6 +107,9 @@ void ColumnSums::flush(Part& part) const {
 
 void ColumnSums::write(const Buffer& to) const {
   with_float_type(to.dtype, [&](auto type) {
+    if (const Part& only = parts_[0]; parts_.size() == 1 && only.rows > 0 && only.earlier.empty()) {
+      return convert(only.recent.get(), to.as<decltype(type)>(), width_);
+    }
     for_vectors(width_, [&](int64_t i, auto lanes) {
       DoubleVec total = {};
       for (const Part& part : parts_) {
