@@ -41,8 +41,8 @@ test-arm: build
 	$(MAKE) -j2 build/arm/host
 	OMP_WAIT_POLICY=passive $(PYTEST) -n 2 --target neon $(KERNEL_TESTS) tests/arm
 
-# AddressSanitizer cannot see AVX-512's masked loads and stores, so AVX2 finds the most.
-SANITIZED_ISA ?= avx2
+# AddressSanitizer cannot see masked loads and stores, and only the baseline has none.
+SANITIZED_ISA ?= baseline
 test-sanitized: build
 	PYTHON=$(abspath $(PYTHON)) tests/sanitized $(SANITIZED_ISA) -q -n 2 $(KERNEL_TESTS)
 
