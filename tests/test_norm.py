@@ -215,6 +215,17 @@ def test_memory_efficient_with_a_vanishing_weight(target, rms, dtype, small):
     assert all(gradient.isfinite().all() for gradient in gradients)
 
 
+@pytest.mark.parametrize("column", [0, 17, 36])
+@pytest.mark.parametrize(("name", "value"), [("weight", -1e-9), ("weight", torch.nan), ("bias", -100.0)])
+def test_memory_efficient_keeps_the_input_that_it_could_not_recover(target, column, name, value):
+    layer = FusedLayerNorm(37, memory_efficient=True, device=target.device)
+    getattr(layer, name).data[column] = value
+    x = torch.randn(16, 37).to(target.device).requires_grad_()
+    output, saved = oracle.saved_by(lambda: layer(x))
+    (activation,) = (t for t in saved if t.numel() > 37)
+    assert activation.data_ptr() == (x if x.is_cpu else output).data_ptr()
+
+
 @either_norm
 def test_same_bits_on_each_run(target, rms):
     tensors = [oracle.to_device(t, target.device) for t in (randn(130, 300, grad=True), *parameters(300))]

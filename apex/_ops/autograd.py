@@ -13,6 +13,11 @@ from apex._ops.op import Op, is_plain, needs_grad
 Gradients = tuple[Tensor | None, ...]
 
 
+def plain_apply(function: type) -> Callable[..., Any]:
+    """A Function's `apply` without its handling of torch.func, for calls that are known to need none."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 class DifferentiableOp(Op):
     """An op whose derivative is written once, for eager calls, `torch.ops`, compile and export alike.
 
@@ -53,8 +58,7 @@ class DifferentiableOp(Op):
         def node(forward: Callable[..., Any]) -> Callable[..., Any]:
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward_padded)}
             function = type(f"Apex{self.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
-            # Function.apply only adds torch.func's handling, which cannot be needed here.
-            return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+            return plain_apply(function)
 
         self._apply_directly, self._apply_dispatched = node(forward_directly), node(forward_dispatched)
 

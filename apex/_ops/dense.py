@@ -106,5 +106,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     _check(input, weight, bias, False)
     if backend.beats_torch_linear(input, weight):
         return dense(input, weight, bias, False)
-    with torch._C._DisableAutocast():
-        return torch.nn.functional.linear(input, weight, bias)
+    if torch._C._is_any_autocast_enabled():  # the layers have cast already; an op keeps its dtypes
+        with torch._C._DisableAutocast():
+            return torch.nn.functional.linear(input, weight, bias)
+    return torch.nn.functional.linear(input, weight, bias)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from apex._backends import portable
-from apex._ops.autograd import DifferentiableOp, Gradients
+from apex._ops.autograd import DifferentiableOp, Gradients, plain_apply
 from apex._ops.checks import check_dtype, check_float, check_shape, shape_error
 from apex._ops.op import Op, is_plain, needs_grad
 
@@ -192,15 +192,20 @@ class _NormKeepingOutput(torch.autograd.Function):
         return grad_input, grad_weight, grad_bias, None, None, None, None
 
 
-def _is_invertible(weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> bool:
-    """Whether `(output - bias) / weight` recovers the normalized input nearly to `dtype`'s precision."""
+_apply_keeping_output = plain_apply(_NormKeepingOutput)
+
+
+def _may_keep_output(args: tuple[Any, ...]) -> bool:
+    """Whether `(output - bias) / weight` recovers the normalized input nearly to the output's precision."""
+    input, weight, bias, *_, dtype = args
+    backend = norm.select_backend(args)
+    norm.check(*args)
+    if not input.is_cpu or not input.numel() or (weight is None and bias is None):
+        return True  # on a device, looking at the weight would cost a sync
     largest_bias_ratio = 8 if dtype.itemsize == 2 else 64
     # Below 2^-12, float16 outputs are mostly subnormal.
     smallest_weight = 2**-12 if dtype is torch.float16 else 2 * portable.SMALLEST_DIVISOR
-    margin = weight.detach().abs() if weight is not None else torch.ones((), device="cpu")
-    if bias is not None:
-        margin = torch.sub(margin, bias.detach().abs(), alpha=1 / largest_bias_ratio)
-    return margin.numel() > 0 and margin.min().item() >= smallest_weight
+    return backend.smallest_margin(weight, bias, 1 / largest_bias_ratio) >= smallest_weight
 
 
 def _apply_to_dtensor(
@@ -231,10 +236,12 @@ def apply_norm(
         return norm.forward(ctx, *args)
     if type(input) is not Tensor and hasattr(input, "device_mesh"):
         return _apply_to_dtensor(*args, memory_efficient)
-    if memory_efficient and not is_dynamo_compiling() and is_plain(args[:3]) and needs_grad(args[:3]):
-        norm.check(*args)
-        on_cpu = all(tensor is None or tensor.is_cpu for tensor in args[:3])
-        # On a device, looking at the weight would cost a sync.
-        if not on_cpu or _is_invertible(weight, bias, dtype):
-            return _NormKeepingOutput.apply(*args)[0]
+    if (
+        memory_efficient
+        and not is_dynamo_compiling()
+        and needs_grad(args[:3])
+        and is_plain(args[:3])
+        and _may_keep_output(args)
+    ):
+        return _apply_keeping_output(*args)[0]
     return norm(*args)

@@ -143,7 +143,8 @@ void norm_backward(const Tensor& grad, const Tensor& saved, const Tensor& weight
     });
   }
 
-  const int threads = thread_count(count, 2 * width);
+  // A thread's sums cost as much as a few rows.
+  const int threads = thread_count(std::max<int64_t>(count / (2 * kGroup), 1), 4 * kGroup * width);
   ColumnSums weight_sums(threads, width), bias_sums(threads, width);
   const Backward job{grad_rows,      saved_rows,      stats.as<float>(), weights.get(), biases.get(),
                      inverses.get(), grad_input.data, weight_sums,       bias_sums};
@@ -160,6 +161,19 @@ void norm_backward(const Tensor& grad, const Tensor& saved, const Tensor& weight
   if (grad_bias) bias_sums.write(grad_bias);
 }
 APEX_KERNEL(norm_backward);
+
+// The least `|weight| - |bias| · share`, or minus infinity if one is NaN.
+double smallest_margin(const Tensor& weight, const Tensor& bias, double share) {
+  const int64_t width = (weight ? weight : bias).size(0);
+  const Floats weights(weight, width, 1), biases(bias, width, 0);
+  Vec negated = splat(-INFINITY);
+  for_vectors(width, [&](int64_t i, auto part) {
+    const Vec excess = abs(load(biases.get() + i, part)) * float(share) - abs(load(weights.get() + i, part));
+    negated = max(negated, keep(excess == excess ? excess : splat(INFINITY), part, -INFINITY));
+  });
+  return -max_lane(negated);
+}
+APEX_KERNEL(smallest_margin);
 
 }  // namespace
 }  // namespace apex

@@ -19,6 +19,12 @@ void gather(const char* from, int64_t row_step, int64_t rows, Dim columns, char*
   }
 }
 
+template <class From, class To>
+void add(const From* from, To* to, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) to[i] += from[i];
+}
+
 }  // namespace
 
 Rows::Rows(const Tensor& tensor)
@@ -97,30 +103,27 @@ void ColumnSums::flush(Part& part) const {
     part.recent = Scratch<float>(width_);
   } else {
     part.earlier.resize(width_);
-    const float* recent = part.recent.get();
-#pragma omp simd
-    for (int64_t i = 0; i < width_; ++i) part.earlier[i] += recent[i];
+    add(part.recent.get(), part.earlier.data(), width_);
   }
   std::fill_n(part.recent.get(), round_up(width_, 2 * kLanes), 0.0f);
   part.rows = 0;
 }
 
-void ColumnSums::write(const Buffer& to) const {
-  with_float_type(to.dtype, [&](auto type) {
-    if (const Part& only = parts_[0]; parts_.size() == 1 && only.rows > 0 && only.earlier.empty()) {
-      return convert(only.recent.get(), to.as<decltype(type)>(), width_);
+void ColumnSums::write(const Buffer& to) {
+  Part& first = parts_[0];
+  float* total = first.recent.get();
+  if (std::all_of(parts_.begin(), parts_.end(), [](const Part& part) { return part.earlier.empty(); })) {
+    for (auto part = parts_.begin() + 1; part != parts_.end(); ++part) add(part->recent.get(), total, width_);
+  } else {
+    first.earlier.resize(width_);
+    for (const Part& part : parts_) {
+      add(part.recent.get(), first.earlier.data(), width_);
+      if (&part != &first) add(part.earlier.data(), first.earlier.data(), part.earlier.size());
     }
-    for_vectors(width_, [&](int64_t i, auto lanes) {
-      DoubleVec total = {};
-      for (const Part& part : parts_) {
-        if (part.rows == 0) continue;
-        DoubleVec earlier = {};
-        if (!part.earlier.empty()) std::memcpy(&earlier, &part.earlier[i], lanes.count * sizeof(double));
-        total += earlier + __builtin_convertvector(load(&part.recent[i]), DoubleVec);
-      }
-      store(to.as<decltype(type)>() + i, __builtin_convertvector(total, Vec), lanes);
-    });
-  });
+#pragma omp simd
+    for (int64_t i = 0; i < width_; ++i) total[i] = first.earlier[i];
+  }
+  with_float_type(to.dtype, [&](auto type) { convert(total, to.as<decltype(type)>(), width_); });
 }
 
 }  // namespace apex

@@ -90,7 +90,8 @@ class ColumnSums {
     return mine.recent.get();
   }
 
-  void write(const Buffer& to) const;
+  // Once every part has had rows.
+  void write(const Buffer& to);
 
  private:
   static constexpr int kRowsPerFlush = 128;

@@ -10,7 +10,7 @@ from .multi_tensor import (
     multi_tensor_scale,
     multi_tensor_sgd,
 )
-from .norm import norm, norm_backward
+from .norm import norm, norm_backward, smallest_margin
 from .rope import rope, rope_2d
 from .softmax import softmax, softmax_backward
 from .weight_grad import accumulate_weight_grad

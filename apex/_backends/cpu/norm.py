@@ -30,6 +30,12 @@ def norm(
     return output, stats
 
 
+def smallest_margin(weight: Tensor | None, bias: Tensor | None, share: float) -> float:
+    return library.kernels.smallest_margin(
+        *(None if t is None else t.flatten() for t in (weight, bias)), share
+    )
+
+
 def norm_backward(
     grad: Tensor,
     saved: Tensor,

@@ -14,7 +14,7 @@ from .multi_tensor import (
     multi_tensor_scale,
     multi_tensor_sgd,
 )
-from .norm import SMALLEST_DIVISOR, norm, norm_backward, row_shape, undo_affine
+from .norm import SMALLEST_DIVISOR, norm, norm_backward, row_shape, smallest_margin, undo_affine
 from .precision import math_dtype
 from .rope import empty_rope_output, rope, rope_2d, rope_2d_table_gradients, rope_table_gradients
 from .softmax import future_keys, softmax, softmax_backward

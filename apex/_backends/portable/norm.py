@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,14 @@ def undo_affine(output: Tensor, weight: Tensor | None, bias: Tensor | None) -> T
         weight = weight.to(output.dtype)
         output = output / torch.where(weight.abs() < SMALLEST_DIVISOR, SMALLEST_DIVISOR, weight)
     return output
+
+
+def smallest_margin(weight: Tensor | None, bias: Tensor | None, share: float) -> float:
+    """The least `|weight| - |bias| * share`. At least one of the two is given, on the CPU."""
+    margin: Any = 1 if weight is None else weight.detach().double().abs()
+    if bias is not None:
+        margin = margin - bias.detach().double().abs() * share
+    return margin.min().item()
 
 
 def norm(

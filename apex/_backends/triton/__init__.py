@@ -7,7 +7,7 @@ except ImportError as error:
         "Triton is missing. On NVIDIA GPUs run `pip install triton`; MetaX and ROCm ship their own builds"
     ) from error
 
-from apex._backends.portable import beats_torch_linear
+from apex._backends.portable import beats_torch_linear, smallest_margin
 
 from .dense import dense, dense_backward
 from .mla import mla_preprocess
