@@ -21,8 +21,10 @@ int64_t even_piece(int64_t count, int64_t limit, int64_t step) {
 }
 
 template <class T>
-Blocking blocking(const Matrix<LinearLayout<T>>& matrix, int64_t) {
-  const int64_t terms = even_piece(matrix.size.terms, 2048 / sizeof(T), 32);
+Blocking blocking(const Matrix<LinearLayout<T>>& matrix, int64_t rows) {
+  // Memory serves long runs of weights fastest, but the activations for a run must stay in the first cache.
+  const int64_t longest = (16 << 10) / (rows * sizeof(typename Dot<T>::Activation));
+  const int64_t terms = even_piece(matrix.size.terms, std::max<int64_t>(longest, 2048 / sizeof(T)), 32);
   const int64_t columns = std::min<int64_t>(round_up(kBlockBytes / sizeof(T) / terms, 4), 256);
   return {{columns, terms}, columns, false};
 }
@@ -164,10 +166,8 @@ void add_product(const Tensor& left, const Tensor& right, Buffer total) {
   const int64_t terms = right.size(0), columns = right.size(1);
   const Writer add = [&](int64_t row, int64_t column, int64_t width, const float* sums) {
     float* to = total.as<float>() + row * columns + column;
-    for_vectors(width, [&](int64_t i, auto part) APEX_BODY {
-      prefetch(to + i, width * sizeof(float));
-      store(to + i, load(to + i, part) + load(sums + i), part);
-    });
+    for_vectors(width, [&](int64_t i, auto part)
+                           APEX_BODY { store(to + i, load(to + i, part) + load(sums + i), part); });
   };
   const int64_t step = even_piece(terms, 1024, 32);  // which bounds the copy of `left`
   for (int64_t first = 0; first < terms; first += step) {
