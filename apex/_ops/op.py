@@ -137,8 +137,11 @@ class Op:
     def _autograd_kernel(self, *args: Any) -> Any:
         if needs_formula():
             return self.formula(*args)
-        if needs_grad(args[: self.tensor_count]):
+        tensors = args[: self.tensor_count]
+        if needs_grad(tensors):
             return self._differentiate(*args)
+        if is_plain(tensors):  # as in a compiled graph, which would pay for the dispatcher twice
+            return self.kernel(*args)
         return self._below_autograd(*args)
 
     def _differentiate(self, *args: Any) -> Any:
