@@ -1,5 +1,6 @@
 """How the time and the peak memory of each family grow on the CPU when its data grows tenfold."""
 
+import ctypes
 import re
 from collections.abc import Callable
 from functools import partial
@@ -66,6 +67,7 @@ def peak_megabytes(call: Call) -> float:
     def read(field: str) -> float:
         return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
+    ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse memory that is resident already
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = read("VmRSS")
     call()

@@ -182,6 +182,10 @@ void add_product(const Tensor& left, const Tensor& right, Buffer total) {
 }
 APEX_KERNEL(add_product);
 
+// For an output that torch's product is about to fill.
+void advise_output(Buffer output, int64_t bytes) { advise_huge_pages(output.data, bytes); }
+APEX_KERNEL(advise_output);
+
 bool is_amd_processor() {
 #ifdef __x86_64__
   return __builtin_cpu_is("amd");

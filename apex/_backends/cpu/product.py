@@ -56,7 +56,9 @@ def multiply(left: Tensor, right: Tensor, shape: Sequence[int], bias: Tensor | N
     output = left.new_empty(shape)
     if kernel_wins(left.shape[0], right):
         library.kernels.product(left, right, None if bias is None else bias.contiguous(), output)
-    elif bias is None:
+        return output
+    library.kernels.advise_output(output, output.nbytes)
+    if bias is None:
         torch.mm(left, right, out=output.view(-1, right.shape[1]))
     else:
         torch.addmm(bias, left, right, out=output.view(-1, right.shape[1]))
