@@ -136,3 +136,11 @@ def test_empty(target, rows, inputs, hidden):
         *layer(hidden, 5, torch.float32),
     )
     compare(target, fused_dense_gelu_dense_function, oracle.mlp, *args)
+
+
+def test_the_dispatched_op_makes_no_gradient_for_its_side_output():
+    x, weight = torch.randn(5, 8, requires_grad=True), torch.randn(3, 8)
+    output, _ = torch.ops.apex.dense(x, weight, None, True)
+    with torch.profiler.profile() as profiled:
+        output.backward(torch.ones_like(output))
+    assert "aten::zeros" not in {event.name for event in profiled.events()}

@@ -50,10 +50,11 @@ class DifferentiableOp(Op):
             save(ctx, outputs, *args)
             if has_side_outputs:
                 ctx.mark_non_differentiable(*(side for side in outputs[1:] if side is not None))
+                ctx.set_materialize_grads(False)  # or each would get a gradient of zeros
             return outputs
 
-        def backward_padded(ctx: Any, grad: Tensor, *side_grads: Tensor) -> Gradients:
-            return backward(ctx, grad) + no_gradients
+        def backward_padded(ctx: Any, grad: Tensor | None, *side_grads: None) -> Gradients:
+            return one_per_input(ctx, ()) if grad is None else backward(ctx, grad) + no_gradients
 
         def node(forward: Callable[..., Any]) -> Callable[..., Any]:
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward_padded)}
