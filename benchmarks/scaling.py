@@ -1,10 +1,7 @@
 """How the time and the peak memory of each family grow on the CPU when its data grows tenfold."""
 
-import ctypes
-import re
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -17,6 +14,7 @@ from apex.transformer.functional.fused_softmax import scaled_upper_triang_masked
 
 from .case import Call
 from .families.mla import HIDDEN, random_module
+from .memory import peak_of
 from .timing import time_calls
 
 
@@ -61,25 +59,12 @@ FAMILIES: dict[str, Callable[[int], Call]] = {
 }
 
 
-def peak_megabytes(call: Call) -> float:
-    """The most that resident memory rises during a call."""
-
-    def read(field: str) -> float:
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-    ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse memory that is resident already
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = read("VmRSS")
-    call()
-    return read("VmHWM") - before
-
-
 def main() -> None:
     print("| Family | Time, ms | Tenfold | Ratio | Peak memory, MB | Tenfold |\n|---|--:|--:|--:|--:|--:|")
     for name, prepare in FAMILIES.items():
         calls = {"usual": prepare(1), "tenfold": prepare(10)}
         usual, tenfold = time_calls(calls, torch.device("cpu"), rounds=3).values()
-        memory = " | ".join(f"{peak_megabytes(call):.0f}" for call in calls.values())
+        memory = " | ".join(f"{peak_of(call)[1] / 2**20:.0f}" for call in calls.values())
         print(f"| {name} | {usual * 1e3:.0f} | {tenfold * 1e3:.0f} | {tenfold / usual:.1f} | {memory} |")
 
 

@@ -1,11 +1,4 @@
-"""With contiguous rows, a call on the CPU needs no temporary anywhere near the size of its input.
-
-The measure is the process's peak resident memory, so it sees the kernels' own scratch space as well as torch's tensors.
-"""
-
-import ctypes
-import re
-from pathlib import Path
+"""With contiguous rows, a call on the CPU needs no temporary anywhere near the size of its input."""
 
 import pytest
 import torch
@@ -16,20 +9,9 @@ from apex.fused_dense import FusedDense
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
 from apex.transformer import functional
 from apex.transformer.functional import fused_softmax
+from benchmarks.memory import peak_of
 
 SHAPE, DTYPE = (288, 4, 64, 256), torch.bfloat16  # 36 MB
-
-
-def resident_bytes(field):
-    return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
-
-
-def peak_of(function):
-    """Its result, and the most memory that it held at once."""
-    ctypes.CDLL(None).malloc_trim(0)  # or an allocation could hide in pages that were freed earlier
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident_bytes("VmRSS")
-    return function(), resident_bytes("VmHWM") - before
 
 
 def table(*shape):
