@@ -1,7 +1,6 @@
 """What a long job does to the ops: calls them from threads and forked workers, and very many times."""
 
 import gc
-import os
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from apex.normalization import FusedLayerNorm
 from apex.optimizers import FusedAdam
 from apex.transformer.functional import fused_apply_rotary_pos_emb
 from apex.transformer.functional.fused_softmax import scaled_masked_softmax
+from benchmarks.memory import resident_bytes
 
 
 def call_every_op(device):
@@ -103,11 +103,6 @@ def test_no_tensor_outlives_its_call(name):
         assert not any(reference() is not None for reference in references)
     finally:
         gc.enable()
-
-
-def resident_bytes():
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def test_memory_stays_flat_over_100_000_calls():
