@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .loader import load_extension
+from .loader import extension
 from .mla import mla_preprocess
 from .multi_tensor import (
     multi_tensor_adam,
@@ -13,7 +13,6 @@ from .multi_tensor import (
     multi_tensor_sgd,
 )
 
-extension = load_extension()
 globals().update({name: adapter for name, adapter in vars(extension).items() if not name.startswith("_")})
 
 

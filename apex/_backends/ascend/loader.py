@@ -30,3 +30,6 @@ def load_extension() -> ModuleType:
         ) from error
     extension._set_operator_libraries(toolkit.libraries())
     return extension
+
+
+extension = load_extension()

@@ -9,9 +9,7 @@ from torch import Tensor
 from apex._backends import mla
 from apex._backends.portable import mla as formula
 
-from .loader import load_extension
-
-_extension = load_extension()
+from .loader import extension
 
 Queries = tuple[Tensor, Tensor | None]
 
@@ -24,9 +22,9 @@ def _atb_computes(call: mla.Arguments) -> bool:
     fits = call.input.shape[1] == _HIDDEN and call.wuk.shape[0] <= _MOST_HEADS
     if not (fits and call.epsilon == _EPSILON and call.quant_mode in _QUANT_MODES):
         return False
-    if not _extension._chip_runs_atb_mla():
+    if not extension._chip_runs_atb_mla():
         return False
-    if not _extension._has_atb_mla():
+    if not extension._has_atb_mla():
         warnings.warn(
             "apex runs MLA preprocess unfused on npu tensors: there is no libatb.so with AtbMLAPreprocess. "
             "Install CANN's NNAL package and run: source /usr/local/Ascend/nnal/atb/set_env.sh",
@@ -46,12 +44,12 @@ def _atb_writes(call: mla.Arguments) -> bool:
         fits = size == _NZ_BLOCK_SIZE and call.kv_cache.numel() <= 2**32  # it computes NZ offsets in 32 bits
     else:
         fits = size <= 128 or size == 256
-    return fits and all(map(_extension._is_in_order, _caches(call)))
+    return fits and all(map(extension._is_in_order, _caches(call)))
 
 
 def _run_atb(call: mla.Arguments) -> Queries:
     queries = mla.empty_queries(call)
-    _extension._atb_mla_preprocess(
+    extension._atb_mla_preprocess(
         *(call.input, call.down, call.up, call.gamma2, call.cos, call.sin, call.wuk),
         *(call.kv_cache, call.kv_cache_rope, call.slotmapping, call.ctkv_scale, call.q_nope_scale),
         *(call.cache_mode, call.quant_mode, *queries),
@@ -79,7 +77,7 @@ def mla_preprocess(*args: Any) -> Queries:
     fused = _atb_computes(call)
     if fused and _atb_writes(call):
         return _run_atb(call)
-    values: list[Any] = [_extension._in_plain_format(a) if isinstance(a, Tensor) else a for a in args]
+    values: list[Any] = [extension._in_plain_format(a) if isinstance(a, Tensor) else a for a in args]
     plain = mla.Arguments(*values)
     queries = _run_atb_staged(plain) if fused else formula.mla_preprocess(*plain)
     for cache, written in zip(_caches(call), _caches(plain), strict=True):

@@ -13,9 +13,7 @@ from torch import Tensor
 
 from apex._backends import portable
 
-from .loader import load_extension
-
-_extension = load_extension()
+from .loader import extension
 
 Tensors = Sequence[Tensor]
 
@@ -29,7 +27,7 @@ def _unless_unfusable(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def checked(*args: Any) -> Any:
         lists = [arg for arg in args if isinstance(arg, list | tuple)]
-        if _extension._has_list_operators() and not any(map(_extension._any_has_private_format, lists)):
+        if extension._has_list_operators() and not any(map(extension._any_has_private_format, lists)):
             return function(*args)
         return getattr(portable, function.__name__)(*args)
 
@@ -46,11 +44,11 @@ def _packs(lists: Sequence[Tensors], written: Sequence[int]) -> Iterator[tuple[l
         if len(rows) == 1:
             yield rows, members
             continue
-        packs = [[_extension._pack(tensors)] if tensors else [] for tensors in members]
+        packs = [[extension._pack(tensors)] if tensors else [] for tensors in members]
         yield rows, packs
         for position in written:
             if packs[position]:
-                _extension._unpack(packs[position][0], members[position])
+                extension._unpack(packs[position][0], members[position])
 
 
 def _split(pack: Tensor, rows: list[int], like: Tensors) -> Tensors:
@@ -65,12 +63,12 @@ def _split(pack: Tensor, rows: list[int], like: Tensors) -> Tensors:
 
 @_unless_unfusable
 def multi_tensor_l2norm(tensors: Tensors) -> Tensor:
-    return torch.cat(_extension._l2norms(tensors))
+    return torch.cat(extension._l2norms(tensors))
 
 
 @_unless_unfusable
 def multi_tensor_scale(*args: Any) -> None:
-    _extension._scale(*args)
+    extension._scale(*args)
 
 
 @_unless_unfusable
@@ -79,7 +77,7 @@ def multi_tensor_adam(*args: Any) -> None:
     bias_correction = options[-1]
     if bias_correction and all(tensor is None for tensor in on_device):
         rule = portable.adam_rule(step, *options)
-        _extension._adamw(
+        extension._adamw(
             *lists, inv_scale, step, lr, rule.beta1, rule.beta2, rule.eps, rule.l2_decay, rule.decay
         )
         return
@@ -96,11 +94,11 @@ def multi_tensor_sgd(*args: Any) -> None:
 @_unless_unfusable
 def multi_tensor_lamb_moments(*args: Any) -> Tensor:
     lists, params, inv_scale, rule = args[:4], args[1], args[4], portable.adam_rule(*args[5:])
-    param_norms = _extension._l2norms(params)
+    param_norms = extension._l2norms(params)
     update_norms = list(param_norms)  # which is right for empty rows
     for rows, (grad, param, exp_avg, exp_avg_sq) in _packs(lists, written=(2, 3)):
         (update,) = portable.advance_lamb(grad, param, exp_avg, exp_avg_sq, inv_scale, rule)
-        for row, norm in zip(rows, _extension._l2norms(_split(update, rows, params)), strict=True):
+        for row, norm in zip(rows, extension._l2norms(_split(update, rows, params)), strict=True):
             update_norms[row] = norm
     return torch.cat(param_norms + update_norms).view(2, -1)
 
