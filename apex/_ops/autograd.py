@@ -37,7 +37,6 @@ class DifferentiableOp(Op):
         super().__init__(schema, check, fake, check_indices)
         self.save, self.backward = save, backward
         self.has_side_outputs = has_side_outputs = len(self.overload._schema.returns) > 1
-        no_gradients = (None,) * (len(self.overload._schema.arguments) - self.tensor_count)
         kernel = self.kernel
 
         def forward_directly(ctx: Any, *args: Any) -> Tensor:
@@ -54,7 +53,7 @@ class DifferentiableOp(Op):
             return outputs
 
         def backward_padded(ctx: Any, grad: Tensor | None, *side_grads: None) -> Gradients:
-            return one_per_input(ctx, ()) if grad is None else backward(ctx, grad) + no_gradients
+            return one_per_input(ctx, () if grad is None else backward(ctx, grad))
 
         def node(forward: Callable[..., Any]) -> Callable[..., Any]:
             methods = {"forward": staticmethod(forward), "backward": staticmethod(backward_padded)}
